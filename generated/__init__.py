@@ -145,6 +145,8 @@ from ._varlen_attention import varlen_attention
 from ._varlen_attention_backward_delta import varlen_attention_backward_delta
 from ._varlen_attention_backward_dq_dk_dv import varlen_attention_backward_dq_dk_dv
 from ._varlen_attention_forward import varlen_attention_forward
+from ._varlen_cumsum import varlen_cumsum
+from ._varlen_cumsum_backward import varlen_cumsum_backward
 from ._varlen_dropout_attention import varlen_dropout_attention
 from ._varlen_dropout_attention_backward_delta import varlen_dropout_attention_backward_delta
 from ._varlen_dropout_attention_backward_dq_dk_dv import varlen_dropout_attention_backward_dq_dk_dv
@@ -289,6 +291,8 @@ __all__ = [
     "varlen_attention_backward_delta",
     "varlen_attention_backward_dq_dk_dv",
     "varlen_attention_forward",
+    "varlen_cumsum",
+    "varlen_cumsum_backward",
     "varlen_dropout_attention",
     "varlen_dropout_attention_backward_delta",
     "varlen_dropout_attention_backward_dq_dk_dv",

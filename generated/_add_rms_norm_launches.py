@@ -51,9 +51,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -658,6 +658,11 @@ DESCRIPTION = runtime.Description(
                             "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
                             " gpu.tile // 2 // next_power_of_2(N)))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -688,12 +693,7 @@ DESCRIPTION = runtime.Description(
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
                         " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
                         " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
-                        " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
-                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),

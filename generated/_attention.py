@@ -1556,7 +1556,7 @@ def attention_looped(
     i_mask = i < I
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
-    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
@@ -1592,14 +1592,17 @@ def attention_looped(
         if HAS_SLOPE:
             s = s - slope * tl.abs(pos - j).to(tl.float32)
         score = tl.where(mask & (j <= pos_plus_ahead if HAS_AHEAD else True), s, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 3, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         row_sum_acc = row_sum_acc * rescale + p
+    greatest_2 = kl.max(row_max_2, 3, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest_2)
+    row_sum_acc *= rescale_2
     row_sum = tl.sum(row_sum_acc, 3, keep_dims=True)
     for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
         for j_start in range(0, J, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
             j_mask = j < J
@@ -1638,8 +1641,11 @@ def attention_looped(
             if HAS_SLOPE:
                 s = s - slope * tl.abs(pos - j).to(tl.float32)
             score = tl.where(mask, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 3, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+        greatest = kl.max(row_max, 3, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        weighted_acc *= rescale
         weighted = tl.sum(weighted_acc, 3, keep_dims=True)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -1649,8 +1655,8 @@ def attention_looped(
     if HAS_LSE:
         # lse[b, h, i] = logsumexp(j if seen: s)
         lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        lse = kl.finite_or_zero(row_max_2) + tl.log(row_sum)
+        lse = kl.finite_or_zero(greatest_2) + tl.log(row_sum)
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="0d556ba80ea9")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="859213e98a99")

@@ -151,7 +151,7 @@ def attention_backward_delta_row_flat(
         kl.prefetch(do_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e_sector * o_stride_3
         kl.prefetch(o_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             kl.prefetch(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -183,7 +183,7 @@ def attention_backward_delta_looped_flat(
     b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
     b_h_i_mask = b_h_i < B * (G * R) * I
     if OVERLAP == "prefetch":
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             kl.prefetch(dlse_ptr + b_h_i * dlse_stride_2, b_h_i_mask)
         do_offset = b_h_i * do_stride_2
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
@@ -348,7 +348,7 @@ def attention_backward_delta_row(
         kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e_sector * o_stride_3
         kl.prefetch(o_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             dlse_mask = b_mask & h_mask & i_mask
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
     kl.pdl_wait(OVERLAP)
@@ -397,7 +397,7 @@ def attention_backward_delta_looped(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     if OVERLAP == "prefetch":
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             dlse_mask = b_mask & h_mask & i_mask
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
         do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
@@ -439,4 +439,4 @@ def attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention_backward_delta, DESCRIPTION, digest="25c5d28ea638")
+KERNEL = runtime.Kernel(attention_backward_delta, DESCRIPTION, digest="62fc15957574")

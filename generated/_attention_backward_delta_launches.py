@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_delta",
-    digest="25c5d28ea638",
+    digest="62fc15957574",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -77,9 +77,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1))",
+                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1)))",
+                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -550,7 +550,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="607c1cea0a95",
+            digest="bc6491e94215",
             applies=(
                 "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
                 " and (stride4.o == stride2.o * G * R * I or B == 1)"
@@ -852,7 +852,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped_flat",
-            digest="a21d4aa754f3",
+            digest="e2f245583ef2",
             applies=(
                 "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
                 " and (stride4.o == stride2.o * G * R * I or B == 1)"
@@ -1251,13 +1251,13 @@ DESCRIPTION = runtime.Description(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(E, tile.e), 4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))"
+                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                         ),
                     ),
                 ),
@@ -1885,7 +1885,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="214087f75d8c",
+            digest="6874a7101184",
             preferred=(
                 "next_power_of_2(E) <= 16384 and not"
                 " ((stride4.do == stride2.do * G * R * I or B == 1)"
@@ -2296,7 +2296,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="7bf53d6269b0",
+            digest="6e0c430995ff",
             preferred=(
                 "E > 8192 and not ((stride4.do == stride2.do * G * R * I or B == 1)"
                 " and (stride3.do == stride2.do * I or G * R == 1)"

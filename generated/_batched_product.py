@@ -222,26 +222,35 @@ def batched_product_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     N, K, batches, splits, m_tiles, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, A_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    B_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
-    a_desc, a_rest_desc, b_desc, b_rest_desc, y_desc, y_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc, y_desc,
+    y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    a_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, A_TRANSPOSED)
-    b_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, B_TRANSPOSED)
-    ring = hopper.make_operand_ring(a_tiles + b_tiles, True, False, 1 if PINGPONG else 2)
+    a_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, A_TRANSPOSED,
+        JOINED and SWAP
+    )
+    b_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, B_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(a_tiles + b_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_hopper_producer,
                 (
-                    ring, N, K, batches, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, A_TRANSPOSED, B_TRANSPOSED, a_desc, a_rest_desc, b_desc,
-                    b_rest_desc
+                    ring, a_tiles, b_tiles, N, K, batches, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, A_TRANSPOSED,
+                    B_TRANSPOSED, a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, b_desc, b_rest_desc, b_rest_2_desc,
+                    b_rest_3_desc
                 )
             ),
             (
@@ -249,9 +258,9 @@ def batched_product_hopper(
                 (
                     0, ring, b_tiles, a_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, y_stride_2, partial_stride_1,
                     partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, m_tiles, n_tiles, M,
-                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, A_TRANSPOSED, PIECES, EVEN_N, T,
-                    y_desc, y_rest_desc
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, UNROLL,
+                    B_TRANSPOSED, A_TRANSPOSED, JOINED, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
@@ -259,9 +268,9 @@ def batched_product_hopper(
                 (
                     1, ring, b_tiles, a_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, y_stride_2, partial_stride_1,
                     partial_stride_2, partial_stride_3, partial_stride_4, N, K, batches, splits, m_tiles, n_tiles, M,
-                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, A_TRANSPOSED, PIECES, EVEN_N, T,
-                    y_desc, y_rest_desc
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, UNROLL,
+                    B_TRANSPOSED, A_TRANSPOSED, JOINED, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -272,12 +281,13 @@ def batched_product_hopper(
 
 @gluon.jit
 def batched_product_hopper_producer(
-    ring,
+    ring, a_tiles, b_tiles,
     N, K, batches, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    a_desc, a_rest_desc, b_desc, b_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -292,15 +302,22 @@ def batched_product_hopper_producer(
         k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             a_at = hopper.part_coordinates(
-                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], A_TRANSPOSED
+                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], A_TRANSPOSED
             )
             b_at = hopper.part_coordinates(
-                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], B_TRANSPOSED
+                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], B_TRANSPOSED
             )
-            hopper.tma_load(
+            a_parts = hopper.parts_in_slot(
+                ring, step, a_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            b_parts = hopper.parts_in_slot(
+                ring, step, b_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (a_desc, a_rest_desc)[:1 if not SWAP else PARTS] + (b_desc, b_rest_desc)[:1 if SWAP else PARTS],
-                a_at + b_at
+                (a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc)[:1 if SWAP else PARTS],
+                a_at + b_at, a_parts + b_parts
             )
             step += 1
 
@@ -311,19 +328,39 @@ def batched_product_hopper_consumer(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1, y_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     N, K, batches, splits, m_tiles, n_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr, A_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    y_desc, y_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
     turn = 0
@@ -344,7 +381,7 @@ def batched_product_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -363,10 +400,22 @@ def batched_product_hopper_consumer(
                                     ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, a_tiles, A_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, a_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    A_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, b_tiles, B_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, b_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    B_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -375,12 +424,12 @@ def batched_product_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -393,28 +442,26 @@ def batched_product_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
                             + n_out * partial_stride_4
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & n_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -422,12 +469,10 @@ def batched_product_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -441,13 +486,14 @@ def batched_product_hopper_consumer(
                         )
                         n_moved = first_column + n_moved
                         m_moved_mask = m_moved < M
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
 
                         # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
                         if y_desc is not None:
-                            hopper.tma_store(
-                                (y_desc, y_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
-                                y_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc)[subtile % PARTS],
+                                (i, first_row, first_column), total.to(T), y_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m_moved * y_stride_1 + n_moved * y_stride_2
@@ -542,4 +588,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="abf1242b8624")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="02075225d2c6")

@@ -226,28 +226,35 @@ def batched_product_backward_da_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     K, N, batches, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    B_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, dy_rest_desc, b_desc, b_rest_desc, da_desc, da_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc, da_desc,
+    da_rest_desc, da_rest_2_desc, da_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes da."""
     dy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_TRANSPOSED,
+        JOINED and SWAP
     )
-    b_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, B_TRANSPOSED)
-    ring = hopper.make_operand_ring(dy_tiles + b_tiles, True, False, 1 if PINGPONG else 2)
+    b_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, B_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(dy_tiles + b_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_backward_da_hopper_producer,
                 (
-                    ring, K, N, batches, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, B_TRANSPOSED, dy_desc, dy_rest_desc,
-                    b_desc, b_rest_desc
+                    ring, dy_tiles, b_tiles, K, N, batches, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED,
+                    B_TRANSPOSED, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, b_desc, b_rest_desc,
+                    b_rest_2_desc, b_rest_3_desc
                 )
             ),
             (
@@ -255,9 +262,10 @@ def batched_product_backward_da_hopper(
                 (
                     0, ring, b_tiles, dy_tiles, da_ptr, partial_ptr, da_stride_0, da_stride_1, da_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
-                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, DY_TRANSPOSED,
-                    PIECES, EVEN_K, T, da_desc, da_rest_desc
+                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, STACKED, UNROLL, B_TRANSPOSED, DY_TRANSPOSED, JOINED, T, da_desc, da_rest_desc,
+                    da_rest_2_desc, da_rest_3_desc
                 )
             ),
             (
@@ -265,9 +273,10 @@ def batched_product_backward_da_hopper(
                 (
                     1, ring, b_tiles, dy_tiles, da_ptr, partial_ptr, da_stride_0, da_stride_1, da_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
-                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, B_TRANSPOSED, DY_TRANSPOSED,
-                    PIECES, EVEN_K, T, da_desc, da_rest_desc
+                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, STACKED, UNROLL, B_TRANSPOSED, DY_TRANSPOSED, JOINED, T, da_desc, da_rest_desc,
+                    da_rest_2_desc, da_rest_3_desc
                 )
             ),
         ],
@@ -278,12 +287,13 @@ def batched_product_backward_da_hopper(
 
 @gluon.jit
 def batched_product_backward_da_hopper_producer(
-    ring,
+    ring, dy_tiles, b_tiles,
     K, N, batches, splits, m_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
-    dy_desc, dy_rest_desc, b_desc, b_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -298,15 +308,22 @@ def batched_product_backward_da_hopper_producer(
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_N):
             dy_at = hopper.part_coordinates(
-                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (i,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
             b_at = hopper.part_coordinates(
-                (i,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], B_TRANSPOSED
+                (i,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], B_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            b_parts = hopper.parts_in_slot(
+                ring, step, b_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] + (b_desc, b_rest_desc)[:1 if SWAP else PARTS],
-                dy_at + b_at
+                (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (b_desc, b_rest_desc, b_rest_2_desc, b_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_at + b_at, dy_parts + b_parts
             )
             step += 1
 
@@ -317,19 +334,39 @@ def batched_product_backward_da_hopper_consumer(
     da_ptr, partial_ptr,
     da_stride_0, da_stride_1, da_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     K, N, batches, splits, m_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    da_desc, da_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    da_desc, da_rest_desc, da_rest_2_desc, da_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     da_staging = hopper.allocate_staging((da_desc, da_rest_desc)[:PARTS]) if da_desc is not None else ()
     turn = 0
@@ -350,7 +387,7 @@ def batched_product_backward_da_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # da[i, m, k] = sum(n: dy[i, m, n] * b[i, k, n])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
@@ -369,10 +406,22 @@ def batched_product_backward_da_hopper_consumer(
                                     ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, b_tiles, B_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, b_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    B_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -381,12 +430,12 @@ def batched_product_backward_da_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -399,28 +448,26 @@ def batched_product_backward_da_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
                             + k_out * partial_stride_4
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -428,12 +475,10 @@ def batched_product_backward_da_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -447,13 +492,14 @@ def batched_product_backward_da_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         m_moved_mask = m_moved < M
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # da[i, m, k] = sum(n: dy[i, m, n] * b[i, k, n])
                         if da_desc is not None:
-                            hopper.tma_store(
-                                (da_desc, da_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
-                                da_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (da_desc, da_rest_desc, da_rest_2_desc, da_rest_3_desc)[subtile % PARTS],
+                                (i, first_row, first_column), total.to(T), da_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             da_ptrs = da_ptr + kl.unfold(i, da_stride_0) + m_moved * da_stride_1 + k_moved * da_stride_2
@@ -543,4 +589,4 @@ def batched_product_backward_da_looped(
     tl.store(da_ptrs, total.to(T), i_mask & m_mask & k_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="8f5cbf857852")
+KERNEL = runtime.Kernel(batched_product_backward_da, DESCRIPTION, digest="dbc2f3b35cc6")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product_backward_da",
-    digest="8f5cbf857852",
+    digest="dbc2f3b35cc6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -118,6 +118,22 @@ DESCRIPTION = runtime.Description(
                         " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.m + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.m * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.m * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.dy == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.m + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.n",
@@ -183,9 +199,11 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
-                        " or not (operands.aligned.dy and"
-                        " (operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.n == 256 or not (operands.aligned.dy"
+                        " and (operands.stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and operands.folded3.dy % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.dy % (16 // bytes_of(T)) == 0 or operands.stride2.dy == 1"
                         " and M % 16 == 0 and operands.folded3.dy % 16 == 0 and operands.stride1.dy % 16 == 0)"
@@ -209,8 +227,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.n * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.n * launch.tiles > gpu.sms or tile.m * tile.k >= 32768"
+                        " and split.n == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -233,9 +252,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.n * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.n * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
-                        " and cdiv(split.n * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.n * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.n == 256 else 3"
+                        " if tile.m <= 32 and cdiv(split.n * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -860,7 +881,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e55a9e8cc0b5",
+            digest="67930cb89c0a",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -938,7 +959,7 @@ DESCRIPTION = runtime.Description(
                 " and stride2.b == 1 and stride1.b * bytes.b % 16 == 0) and folded3.b * bytes.b % 16 == 0)"
                 " else stride2.b, bytes.b)"
             ),
-            preferred="M > 64",
+            preferred="M > 64 and not (N * bytes_of(T) <= 512 and B * M * K <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -979,91 +1000,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -1081,7 +1268,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.m if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1112,12 +1299,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1260,8 +1447,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "B * tiles(M, tile.m) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride2.b == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1295,8 +1519,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -1329,8 +1557,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
@@ -1338,26 +1577,29 @@ DESCRIPTION = runtime.Description(
                         " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
                         " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
                         " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
-                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
-                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
-                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
-                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
@@ -1365,7 +1607,51 @@ DESCRIPTION = runtime.Description(
                         " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
                         " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
                         " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                        " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                        " or aligned.da and (stride1.da == 1 and K % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride2.da % 16 == 0 or stride2.da == 1 and M % 16 == 0 and folded3.da % 16 == 0"
+                        " and stride1.da % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.da == 1 else 16 if stride2.da == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1374,28 +1660,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "B + M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
@@ -1407,6 +1695,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1416,18 +1705,19 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.b == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.b == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.m if launch.swap else tile.k) &"
+                    " -(tile.m if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 (
                     "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -1578,8 +1868,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "batched_product_backward_da_hopper",
                     programs=(
-                        "min(split.n * B * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.n * B * tiles(M, tile.m) * launch.column_tiles"
+                        "cdiv(split.n * launch.tiles, max(cdiv(split.n * launch.tiles, launch.resident * gpu.sms), 1))"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -1599,9 +1888,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and operands.stride2.dy == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride2.b == 1",
                         "config.pingpong == 'yes'",
@@ -1614,10 +1906,10 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.dy == 1) and K % 8 == 0",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1655,6 +1947,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("B", "N if operands.stride2.dy == 1 else M", "M if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.folded3.dy",
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("B", "N if operands.stride2.dy == 1 else M", "M if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.folded3.dy",
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -1697,6 +2021,38 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "b_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("B", "N if operands.stride2.b == 1 else K", "K if operands.stride2.b == 1 else N"),
+                            strides=(
+                                "operands.folded3.b",
+                                "operands.stride1.b if operands.stride2.b == 1 else operands.stride2.b",
+                                "operands.stride2.b if operands.stride2.b == 1 else operands.stride1.b",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride2.b == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.b == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "b_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("B", "N if operands.stride2.b == 1 else K", "K if operands.stride2.b == 1 else N"),
+                            strides=(
+                                "operands.folded3.b",
+                                "operands.stride1.b if operands.stride2.b == 1 else operands.stride2.b",
+                                "operands.stride2.b if operands.stride2.b == 1 else operands.stride1.b",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride2.b == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.b == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "da",
                             when=(
                                 "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
@@ -1725,6 +2081,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
                                 "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "da",
+                            when=(
+                                "split.n == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                            ),
+                            shape=("B", "M", "K"),
+                            strides=("folded3.da", "stride2.da", "stride1.da"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "da",
+                            when=(
+                                "split.n == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.da % 16 == 0 and aligned.da and stride1.da == 1 and K > 0"
+                                " and describable(B, folded3.da, bytes.da) and describable(M, stride2.da, bytes.da)"
+                            ),
+                            shape=("B", "M", "K"),
+                            strides=("folded3.da", "stride2.da", "stride1.da"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
                             ),
                             offset="0",
                         ),

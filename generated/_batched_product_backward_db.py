@@ -229,26 +229,35 @@ def batched_product_backward_db_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     K, N, batches, splits, k_tiles, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, A_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    DY_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
-    a_desc, a_rest_desc, dy_desc, dy_rest_desc, db_desc, db_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, db_desc,
+    db_rest_desc, db_rest_2_desc, db_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes db."""
-    a_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, A_TRANSPOSED)
-    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_TRANSPOSED)
-    ring = hopper.make_operand_ring(a_tiles + dy_tiles, True, False, 1 if PINGPONG else 2)
+    a_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, A_TRANSPOSED,
+        JOINED and SWAP
+    )
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, DY_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(a_tiles + dy_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 batched_product_backward_db_hopper_producer,
                 (
-                    ring, K, N, batches, splits, k_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT,
-                    BLOCK_N, BLOCK_M, SWAP, PARTS, MAIN, REST, A_TRANSPOSED, DY_TRANSPOSED, a_desc, a_rest_desc,
-                    dy_desc, dy_rest_desc
+                    ring, a_tiles, dy_tiles, K, N, batches, splits, k_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, A_TRANSPOSED,
+                    DY_TRANSPOSED, a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc,
+                    dy_rest_2_desc, dy_rest_3_desc
                 )
             ),
             (
@@ -256,9 +265,10 @@ def batched_product_backward_db_hopper(
                 (
                     0, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
-                    k_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, A_TRANSPOSED,
-                    PIECES, EVEN_N, T, db_desc, db_rest_desc
+                    k_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N,
+                    BLOCK_M, STACKED, UNROLL, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
+                    db_rest_2_desc, db_rest_3_desc
                 )
             ),
             (
@@ -266,9 +276,10 @@ def batched_product_backward_db_hopper(
                 (
                     1, ring, dy_tiles, a_tiles, db_ptr, partial_ptr, db_stride_0, db_stride_1, db_stride_2,
                     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, K, N, batches, splits,
-                    k_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_K, BACKS_LEFT, BLOCK_N, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, A_TRANSPOSED,
-                    PIECES, EVEN_N, T, db_desc, db_rest_desc
+                    k_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_K, BACKS_LEFT, BLOCK_N,
+                    BLOCK_M, STACKED, UNROLL, DY_TRANSPOSED, A_TRANSPOSED, JOINED, T, db_desc, db_rest_desc,
+                    db_rest_2_desc, db_rest_3_desc
                 )
             ),
         ],
@@ -279,12 +290,13 @@ def batched_product_backward_db_hopper(
 
 @gluon.jit
 def batched_product_backward_db_hopper_producer(
-    ring,
+    ring, a_tiles, dy_tiles,
     K, N, batches, splits, k_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, A_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    a_desc, a_rest_desc, dy_desc, dy_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr,
+    a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -299,15 +311,22 @@ def batched_product_backward_db_hopper_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             a_at = hopper.part_coordinates(
-                (i,), k_start, k_tile, (BLOCK_K,) if not SWAP else (MAIN, REST)[:PARTS], A_TRANSPOSED
+                (i,), k_start, k_tile, (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], A_TRANSPOSED
             )
             dy_at = hopper.part_coordinates(
-                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (i,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
-            hopper.tma_load(
+            a_parts = hopper.parts_in_slot(
+                ring, step, a_tiles, (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (a_desc, a_rest_desc)[:1 if not SWAP else PARTS] + (dy_desc, dy_rest_desc)[:1 if SWAP else PARTS],
-                a_at + dy_at
+                (a_desc, a_rest_desc, a_rest_2_desc, a_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if SWAP else PARTS],
+                a_at + dy_at, a_parts + dy_parts
             )
             step += 1
 
@@ -318,19 +337,39 @@ def batched_product_backward_db_hopper_consumer(
     db_ptr, partial_ptr,
     db_stride_0, db_stride_1, db_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     K, N, batches, splits, k_tiles, n_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr, A_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    db_desc, db_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_K: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    db_desc, db_rest_desc, db_rest_2_desc, db_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     db_staging = hopper.allocate_staging((db_desc, db_rest_desc)[:PARTS]) if db_desc is not None else ()
     turn = 0
@@ -351,7 +390,7 @@ def batched_product_backward_db_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -370,10 +409,22 @@ def batched_product_backward_db_hopper_consumer(
                                     ring, number, a_tiles, (HALF * STACKED + stack) * 64, A_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, a_tiles, A_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, a_tiles,
+                                        (BLOCK_K,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    A_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -382,12 +433,12 @@ def batched_product_backward_db_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             k_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -400,28 +451,26 @@ def batched_product_backward_db_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + i * partial_stride_2 + k_out * partial_stride_3
                             + n_out * partial_stride_4
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             k_out_mask & n_out_mask
                         )
                     else:
                         first_row = (
                             k_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -429,12 +478,10 @@ def batched_product_backward_db_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         k_moved = (
                             first_row
                             + hopper.lanes(
@@ -448,13 +495,14 @@ def batched_product_backward_db_hopper_consumer(
                         )
                         n_moved = first_column + n_moved
                         k_moved_mask = k_moved < K
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
 
                         # db[i, k, n] = sum(m: dy[i, m, n] * a[i, m, k])
                         if db_desc is not None:
-                            hopper.tma_store(
-                                (db_desc, db_rest_desc)[subtile % PARTS], (i, first_row, first_column), total.to(T),
-                                db_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (db_desc, db_rest_desc, db_rest_2_desc, db_rest_3_desc)[subtile % PARTS],
+                                (i, first_row, first_column), total.to(T), db_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             db_ptrs = db_ptr + kl.unfold(i, db_stride_0) + k_moved * db_stride_1 + n_moved * db_stride_2
@@ -550,4 +598,4 @@ def batched_product_backward_db_looped(
     tl.store(db_ptrs, total.to(T), i_mask & k_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="65a2b9c44daa")
+KERNEL = runtime.Kernel(batched_product_backward_db, DESCRIPTION, digest="8aca049016d0")

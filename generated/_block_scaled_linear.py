@@ -216,25 +216,26 @@ def block_scaled_linear_hopper(
     PARTS: tl.constexpr, BLOCK_I: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
     W_TRANSPOSED: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, EAGER: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EAGER: tl.constexpr,
     x_desc, x_rest_desc, w_desc, w_rest_desc, y_desc, y_rest_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
     x_tiles = hopper.allocate_parts(
-        tl.float8e4nv, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_I, X_TRANSPOSED
+        tl.float8e4nv, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_I, X_TRANSPOSED, False
     )
     w_tiles = hopper.allocate_parts(
-        tl.float8e4nv, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_I, W_TRANSPOSED
+        tl.float8e4nv, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_I, W_TRANSPOSED, False
     )
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 2)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 block_scaled_linear_hopper_producer,
                 (
-                    ring, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, SWAP, PARTS,
-                    MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                    ring, x_tiles, w_tiles, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BLOCK_N, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
+                    w_rest_desc
                 )
             ),
             (
@@ -242,9 +243,9 @@ def block_scaled_linear_hopper(
                 (
                     0, ring, w_tiles, x_tiles, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr, x_scale_stride_0,
                     x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, SWAP, MAIN, PARTS, REST,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, MAIN, SWAP, PARTS, REST,
                     MAIN_PIECE, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, STACKED, UNROLL, EAGER,
-                    W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, y_desc, y_rest_desc
+                    W_TRANSPOSED, X_TRANSPOSED, y_desc, y_rest_desc
                 )
             ),
             (
@@ -252,9 +253,9 @@ def block_scaled_linear_hopper(
                 (
                     1, ring, w_tiles, x_tiles, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr, x_scale_stride_0,
                     x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, SWAP, MAIN, PARTS, REST,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, n_tiles, M, MAIN, SWAP, PARTS, REST,
                     MAIN_PIECE, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, STACKED, UNROLL, EAGER,
-                    W_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, y_desc, y_rest_desc
+                    W_TRANSPOSED, X_TRANSPOSED, y_desc, y_rest_desc
                 )
             ),
         ],
@@ -265,7 +266,7 @@ def block_scaled_linear_hopper(
 
 @gluon.jit
 def block_scaled_linear_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     K, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
@@ -288,10 +289,12 @@ def block_scaled_linear_hopper_producer(
             w_at = hopper.part_coordinates(
                 (k_tile,), n_start, 0, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS])
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS])
+            hopper.load_parts(
                 ring, step,
                 (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -303,13 +306,14 @@ def block_scaled_linear_hopper_consumer(
     x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_1,
     partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, n_tiles, M,
-    SWAP: tl.constexpr, MAIN: tl.constexpr, PARTS: tl.constexpr, REST: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    MAIN: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, REST: tl.constexpr, MAIN_PIECE: tl.constexpr,
     REST_PIECE: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, EAGER: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
     y_desc, y_rest_desc,
 ):
     """Works out half of each tile, or every second tile."""
+    STARTS: tl.constexpr = (0, MAIN)
     HEIGHTS: tl.constexpr = (MAIN, REST if PARTS > 1 else MAIN) if SWAP else (64, 64)
     LAYOUTS: tl.constexpr = (hopper.result_layout(MAIN, SWAP), hopper.result_layout(REST if PARTS > 1 else MAIN, SWAP))
     PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
@@ -317,6 +321,7 @@ def block_scaled_linear_hopper_consumer(
     PIECE_LAYOUTS: tl.constexpr = (
         hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
     )
+    PIECE_COUNTS: tl.constexpr = ((MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE)
     y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
     if False:
         hopper.give_turn(0)
@@ -339,7 +344,7 @@ def block_scaled_linear_hopper_consumer(
                 first_row_2 = (
                     m_start
                     + (
-                        ahead_2 % (STACKED * PARTS) % PARTS * MAIN if SWAP
+                        STARTS[ahead_2 % (STACKED * PARTS) % PARTS] if SWAP
                         else (CONSUMER * STACKED + ahead_2 % (STACKED * PARTS) // PARTS) * 64
                     )
                 )
@@ -362,7 +367,7 @@ def block_scaled_linear_hopper_consumer(
                     n_start
                     + (
                         (CONSUMER * STACKED + ahead_2 % (STACKED * PARTS) // PARTS) * 64 if SWAP
-                        else ahead_2 % (STACKED * PARTS) % PARTS * MAIN
+                        else STARTS[ahead_2 % (STACKED * PARTS) % PARTS]
                     )
                 )
                 n_run_2 = first_column_2 // 128
@@ -378,7 +383,7 @@ def block_scaled_linear_hopper_consumer(
                     first_row = (
                         m_start
                         + (
-                            ahead % (STACKED * PARTS) % PARTS * MAIN if SWAP
+                            STARTS[ahead % (STACKED * PARTS) % PARTS] if SWAP
                             else (CONSUMER * STACKED + ahead % (STACKED * PARTS) // PARTS) * 64
                         )
                     )
@@ -398,7 +403,7 @@ def block_scaled_linear_hopper_consumer(
                         n_start
                         + (
                             (CONSUMER * STACKED + ahead % (STACKED * PARTS) // PARTS) * 64 if SWAP
-                            else ahead % (STACKED * PARTS) % PARTS * MAIN
+                            else STARTS[ahead % (STACKED * PARTS) % PARTS]
                         )
                     )
                     n_run = first_column // 128
@@ -421,9 +426,15 @@ def block_scaled_linear_hopper_consumer(
                             X_TRANSPOSED
                         )
                     if SWAP:
-                        b = hopper.second_operands(ring, b, x_tiles, X_TRANSPOSED)
+                        b = hopper.second_operands(
+                            hopper.parts_in_slot(ring, b, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS]),
+                            X_TRANSPOSED
+                        )
                     else:
-                        b = hopper.second_operands(ring, b, w_tiles, W_TRANSPOSED)
+                        b = hopper.second_operands(
+                            hopper.parts_in_slot(ring, b, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS]),
+                            W_TRANSPOSED
+                        )
                     pending += (hopper.wgmma(a, b[product % PARTS]),)
                 for product in tl.static_range(COUNT * (STACKED * PARTS)):
                     if not EAGER:
@@ -441,9 +452,19 @@ def block_scaled_linear_hopper_consumer(
                             (CONSUMER * STACKED + product % (STACKED * PARTS) // PARTS) * 64, X_TRANSPOSED
                         )
                     if SWAP:
-                        b = hopper.second_operands(ring, step_plus_product, x_tiles, X_TRANSPOSED)
+                        b = hopper.second_operands(
+                            hopper.parts_in_slot(
+                                ring, step_plus_product, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS]
+                            ),
+                            X_TRANSPOSED
+                        )
                     else:
-                        b = hopper.second_operands(ring, step_plus_product, w_tiles, W_TRANSPOSED)
+                        b = hopper.second_operands(
+                            hopper.parts_in_slot(
+                                ring, step_plus_product, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS]
+                            ),
+                            W_TRANSPOSED
+                        )
                     block = hopper.block_product(
                         pending[product] if EAGER else hopper.wgmma(a, b[product % PARTS]),
                         COUNT * (STACKED * PARTS) - product - 1 if EAGER else 0, SWAP
@@ -457,12 +478,12 @@ def block_scaled_linear_hopper_consumer(
             if False:
                 hopper.give_turn(1 - CONSUMER)
         for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-            for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+            for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                 if SPLIT:
                     first_row = (
                         m_start
                         + (
-                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                             else (CONSUMER * STACKED + subtile // PARTS) * 64
                         )
                     )
@@ -474,27 +495,24 @@ def block_scaled_linear_hopper_consumer(
                         n_start
                         + (
                             (CONSUMER * STACKED + subtile // PARTS) * 64 if SWAP
-                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                         )
                     )
                     n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                     n_out = first_column + n_out
-                    n_out_mask = (n_out < N) | EVEN_N
+                    n_out_mask = n_out < N
                     partial_ptrs = (
                         partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
                     )
                     tl.store(
-                        partial_ptrs,
-                        hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        ),
+                        partial_ptrs, hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                         m_out_mask & n_out_mask
                     )
                 else:
                     first_row = (
                         m_start
                         + (
-                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                             else (CONSUMER * STACKED + subtile // PARTS) * 64
                         )
                     )
@@ -502,12 +520,10 @@ def block_scaled_linear_hopper_consumer(
                         n_start
                         + (
                             (CONSUMER * STACKED + subtile // PARTS) * 64 if SWAP
-                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                         )
                     )
-                    total = hopper.piece_of(
-                        total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                    )
+                    total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                     m_moved = (
                         first_row
                         + hopper.lanes(
@@ -521,14 +537,14 @@ def block_scaled_linear_hopper_consumer(
                     )
                     n_moved = first_column + n_moved
                     m_moved_mask = m_moved < M
-                    n_moved_mask = (n_moved < N) | EVEN_N
+                    n_moved_mask = n_moved < N
 
                     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
                     if y_desc is not None:
                         y_out = total.to(tl.bfloat16)
-                        hopper.tma_store(
+                        hopper.store_piece(
                             (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), y_out,
-                            y_staging[subtile % PARTS]
+                            y_staging[subtile % PARTS % 2], 1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                         )
                     else:
                         y_ptrs = y_ptr + m_moved * y_stride_0 + n_moved * y_stride_1
@@ -567,4 +583,4 @@ def block_scaled_linear_hopper_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="311d91f23336")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="e11238912c2f")

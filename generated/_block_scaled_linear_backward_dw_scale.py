@@ -775,30 +775,34 @@ def block_scaled_linear_backward_dw_scale_block_hopper(
     block_stride_0, block_stride_1, block_stride_2,
     N, batches, splits, m_tiles, u_tiles, M,
     STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    PARTS: tl.constexpr, BLOCK_I: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_U: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_U: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc, block_desc, block_rest_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_I: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_U: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
+    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, block_desc,
+    block_rest_desc, block_rest_2_desc, block_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes block."""
     x_tiles = hopper.allocate_parts(
-        tl.float8e4nv, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_I, X_TRANSPOSED
+        tl.float8e4nv, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_I, X_TRANSPOSED,
+        JOINED and SWAP
     )
     w_tiles = hopper.allocate_parts(
-        tl.float8e4nv, STAGES, (BLOCK_U,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_I, W_TRANSPOSED
+        tl.float8e4nv, STAGES, (BLOCK_U,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_I, W_TRANSPOSED,
+        JOINED and not SWAP
     )
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 block_scaled_linear_backward_dw_scale_block_hopper_producer,
                 (
-                    ring, N, batches, splits, m_tiles, u_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_U, BLOCK_I, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
-                    w_rest_desc
+                    ring, x_tiles, w_tiles, N, batches, splits, m_tiles, u_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_U, BLOCK_I, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED,
+                    W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc
                 )
             ),
             (
@@ -806,9 +810,10 @@ def block_scaled_linear_backward_dw_scale_block_hopper(
                 (
                     0, ring, w_tiles, x_tiles, partial_ptr, block_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, partial_stride_4, block_stride_0, block_stride_1, block_stride_2, N, batches,
-                    splits, m_tiles, u_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_U, BLOCK_I, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    X_TRANSPOSED, PIECES, EVEN_U, block_desc, block_rest_desc
+                    splits, m_tiles, u_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_U,
+                    BLOCK_I, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, block_desc, block_rest_desc,
+                    block_rest_2_desc, block_rest_3_desc
                 )
             ),
             (
@@ -816,9 +821,10 @@ def block_scaled_linear_backward_dw_scale_block_hopper(
                 (
                     1, ring, w_tiles, x_tiles, partial_ptr, block_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, partial_stride_4, block_stride_0, block_stride_1, block_stride_2, N, batches,
-                    splits, m_tiles, u_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_U, BLOCK_I, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    X_TRANSPOSED, PIECES, EVEN_U, block_desc, block_rest_desc
+                    splits, m_tiles, u_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_U,
+                    BLOCK_I, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, block_desc, block_rest_desc,
+                    block_rest_2_desc, block_rest_3_desc
                 )
             ),
         ],
@@ -829,12 +835,13 @@ def block_scaled_linear_backward_dw_scale_block_hopper(
 
 @gluon.jit
 def block_scaled_linear_backward_dw_scale_block_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     N, batches, splits, m_tiles, u_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_I: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -849,15 +856,22 @@ def block_scaled_linear_backward_dw_scale_block_hopper_producer(
         k_first, k_end = kl.split_k_range(0, 128, split, splits, BLOCK_I, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_I):
             x_at = hopper.part_coordinates(
-                (g,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (g,), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (g,), u_start, k_tile, (BLOCK_U,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (g,), u_start, k_tile, (BLOCK_U,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_U,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -869,19 +883,39 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
     partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, block_stride_0, block_stride_1,
     block_stride_2,
     N, batches, splits, m_tiles, u_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_I: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_U: tl.constexpr,
-    block_desc, block_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_U: tl.constexpr,
+    BLOCK_I: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    block_desc, block_rest_desc, block_rest_2_desc, block_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     block_staging = hopper.allocate_staging((block_desc, block_rest_desc)[:PARTS]) if block_desc is not None else ()
     turn = 0
@@ -902,7 +936,7 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let block = sum(i < 128: x[m, t] * w[n, t])
-            block_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            block_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_I, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_I):
@@ -921,10 +955,22 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            block_acc = hopper.multiply_into(block_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_U,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            block_acc = hopper.multiply_into(block_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -933,12 +979,12 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                 block_acc = hopper.finished(block_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -951,28 +997,26 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                             u_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         u_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         u_out = first_column + u_out
-                        u_out_mask = (u_out < N) | EVEN_U
+                        u_out_mask = u_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + g * partial_stride_2 + m_out * partial_stride_3
                             + u_out * partial_stride_4
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                block_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(block_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & u_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -980,12 +1024,10 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                             u_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        block = hopper.piece_of(
-                            block_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        block = hopper.piece_of(block_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -999,11 +1041,12 @@ def block_scaled_linear_backward_dw_scale_block_hopper_consumer(
                         )
                         u_moved = first_column + u_moved
                         m_moved_mask = m_moved < M
-                        u_moved_mask = (u_moved < N) | EVEN_U
+                        u_moved_mask = u_moved < N
                         if block_desc is not None:
-                            hopper.tma_store(
-                                (block_desc, block_rest_desc)[subtile % PARTS], (g, first_row, first_column), block,
-                                block_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (block_desc, block_rest_desc, block_rest_2_desc, block_rest_3_desc)[subtile % PARTS],
+                                (g, first_row, first_column), block, block_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             block_ptrs = (
@@ -1047,101 +1090,118 @@ def block_scaled_linear_backward_dw_scale_block_hopper_merge(
     tl.store(block_ptrs, block, m_mask & u_mask)
 
 
-@triton.jit(do_not_specialize=["M", "split_m"])
-def block_scaled_linear_backward_dw_scale_staged_matmuls_split_partials(
-    dy_ptr, x_scale_ptr, block_ptr, partial_sum_ptr,
-    dy_stride_0, dy_stride_1, x_scale_stride_0, x_scale_stride_1,
+@triton.jit(do_not_specialize=["M", "split_u2"])
+def block_scaled_linear_backward_dw_scale_block_staged_split_partials(
+    dy_ptr, block_ptr, partial_sum_ptr,
+    dy_stride_0, dy_stride_1,
     block_stride_0, block_stride_1, block_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    m_part_tiles, u_tiles, K, N, M, split_m,
-    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    ONE_M_TILE: tl.constexpr, BLOCK_U2: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    u2_part_tiles, u_tiles, g_tiles, K, N, M, split_u2,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_U2: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr,
 ):
-    """With block in scratch from earlier launches, several programs share each row, and their partial results are
-    merged. Writes partial_sum."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
-    pid_g = pid // m_part_tiles // u_tiles
+    pid_g = pid // u2_part_tiles // u_tiles
+    pid_m = pid_g // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_g = pid_g % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
     g_mask = g < K // 128
-    pid_u = pid // m_part_tiles % u_tiles
+    pid_u = pid // u2_part_tiles % u_tiles
     u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :, None]
     u_mask = u < tl.cdiv(N, 128)
-    m_part = pid % m_part_tiles
-    if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-        m_mask_2 = m_2 < M
-        x_scale_offset = g * x_scale_stride_1
-        x_scale_ptrs = x_scale_ptr + m_2 * x_scale_stride_0 + x_scale_offset
-        kl.prefetch(x_scale_ptrs, m_mask_2 & g_mask & (pid_u == 0))
+    u2_part = pid % u2_part_tiles
     kl.pdl_wait(OVERLAP)
-    m_first = m_part * BLOCK_M
-    m_end = m_first + BLOCK_M if ONE_M_TILE else M
-    m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, 1), tl.float32)
-    x_scale_offset = g * x_scale_stride_1
     u2_hi = tl.minimum(128, N - 128 * u)
+    u2_first = u2_part * BLOCK_U2
     u2_end = kl.loop_end(0, u2_hi, u_mask, INT)
-    for m_start in range(m_first, m_end, m_step):
-        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-        m_mask = m < M
+    total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, BLOCK_U2), tl.float32)
+    for u2_start in tl.range(u2_first, u2_end, split_u2 * BLOCK_U2, num_stages=STAGES):
+        u2 = u2_start + tl.arange(0, BLOCK_U2).to(INT)[None, None, None, :]
+        u2_mask = u2 < u2_hi
+
+        # let n = u * 128 + u2
+        n = 128 * u + u2
 
         # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-        x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + x_scale_offset, m_mask & g_mask)
-        total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, BLOCK_U2), tl.float32)
-        for u2_start in tl.range(0, u2_end, BLOCK_U2, num_stages=STAGES):
-            u2 = u2_start + tl.arange(0, BLOCK_U2).to(INT)[None, None, None, :]
-            u2_mask = u2 < u2_hi
+        dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, m_mask & u_mask & u2_mask).to(tl.float32)
 
-            # let n = u * 128 + u2
-            n = 128 * u + u2
+        # let block = sum(i < 128: x[m, t] * w[n, t])
+        block_ptrs = block_ptr + kl.multiple_of(m * block_stride_0 + g * block_stride_1, ALIGN) + n * block_stride_2
+        block = tl.load(block_ptrs, m_mask & g_mask & u_mask & u2_mask)
 
-            # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
-            dy = tl.load(dy_ptrs, m_mask & u_mask & u2_mask).to(tl.float32)
-
-            # let block = sum(i < 128: x[m, t] * w[n, t])
-            block_ptrs = block_ptr + kl.multiple_of(m * block_stride_0 + g * block_stride_1, ALIGN) + n * block_stride_2
-            block = tl.load(block_ptrs, m_mask & g_mask & u_mask & u2_mask)
-
-            # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-            total_acc = tl.where(u2_mask, total_acc + dy * block, total_acc)
-        total = tl.sum(total_acc, 3, keep_dims=True)
-        total_acc_2 = tl.where(m_mask, total_acc_2 + total * x_scale, total_acc_2)
-    total = tl.sum(total_acc_2, 0, keep_dims=True)
+        # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+        total_acc = tl.where(u2_mask, total_acc + dy * block, total_acc)
+    total = tl.sum(total_acc, 3, keep_dims=True)
     partial_sum_ptrs = (
-        partial_sum_ptr + m_part * partial_sum_stride_0 + u * partial_sum_stride_1 + g * partial_sum_stride_2
+        partial_sum_ptr + u2_part * partial_sum_stride_0 + u * partial_sum_stride_1 + m * partial_sum_stride_2
+        + g * partial_sum_stride_3
     )
-    tl.store(partial_sum_ptrs, total, g_mask & u_mask)
+    tl.store(partial_sum_ptrs, total, m_mask & g_mask & u_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_u2"])
+def block_scaled_linear_backward_dw_scale_block_staged_split_merge(
+    partial_sum_ptr, block_staged_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    block_staged_stride_0, block_staged_stride_1, block_staged_stride_2,
+    u_tiles, g_tiles, K, N, M, split_u2,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, EVEN_U: tl.constexpr,
+    BLOCK_U2_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes block_staged."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // u_tiles // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m_mask = m < M
+    pid_g = pid // u_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    g_mask = g < K // 128
+    pid_u = pid % u_tiles
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, None, :]
+    u_mask = (u < tl.cdiv(N, 128)) | EVEN_U
+    u2_parts = tl.arange(0, BLOCK_U2_PARTS).to(INT)[:, None, None, None]
+    u2_parts_mask = u2_parts < split_u2
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + u2_parts * partial_sum_stride_0 + u * partial_sum_stride_1 + m * partial_sum_stride_2
+        + g * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, u2_parts_mask & m_mask & g_mask & u_mask)
+
+    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+    total = tl.sum(tl.where(u2_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    block_staged_ptrs = (
+        block_staged_ptr + m * block_staged_stride_0 + g * block_staged_stride_1 + u * block_staged_stride_2
+    )
+    tl.store(block_staged_ptrs, total, m_mask & g_mask & u_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
-def block_scaled_linear_backward_dw_scale_staged_matmuls_row(
-    dy_ptr, x_scale_ptr, dw_scale_ptr, block_ptr,
-    dy_stride_0, dy_stride_1, x_scale_stride_0, x_scale_stride_1, dw_scale_stride_0, dw_scale_stride_1,
+def block_scaled_linear_backward_dw_scale_block_staged_looped(
+    dy_ptr, block_ptr, block_staged_ptr,
+    dy_stride_0, dy_stride_1,
     block_stride_0, block_stride_1, block_stride_2,
-    u_tiles, K, N, M,
-    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_U2: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    block_staged_stride_0, block_staged_stride_1, block_staged_stride_2,
+    u_tiles, g_tiles, K, N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_U2: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr,
 ):
-    """With block in scratch from earlier launches, each row is read once and held in registers. Writes dw_scale."""
+    """Each program loops along its rows. Writes block_staged."""
     pid = tl.program_id(0).to(INT)
-    pid_g = pid // u_tiles
+    pid_m = pid // u_tiles // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_g = pid // u_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
     g_mask = g < K // 128
     pid_u = pid % u_tiles
     u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :, None]
     u_mask = u < tl.cdiv(N, 128)
-    m = tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-    m_mask = (m < M) | EVEN_M
-    if OVERLAP == "prefetch":
-        x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-        kl.prefetch(x_scale_ptrs, m_mask & g_mask & (pid_u == 0))
     kl.pdl_wait(OVERLAP)
-
-    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-    x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-    x_scale = tl.load(x_scale_ptrs, m_mask & g_mask)
     u2_hi = tl.minimum(128, N - 128 * u)
     u2_end = kl.loop_end(0, u2_hi, u_mask, INT)
     total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, BLOCK_U2), tl.float32)
@@ -1163,66 +1223,170 @@ def block_scaled_linear_backward_dw_scale_staged_matmuls_row(
         # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
         total_acc = tl.where(u2_mask, total_acc + dy * block, total_acc)
     total = tl.sum(total_acc, 3, keep_dims=True)
-    total = tl.sum(tl.where(m_mask, total * x_scale, 0.0), 0, keep_dims=True)
+    block_staged_ptrs = (
+        block_staged_ptr + m * block_staged_stride_0 + g * block_staged_stride_1 + u * block_staged_stride_2
+    )
+    tl.store(block_staged_ptrs, total, m_mask & g_mask & u_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_m"])
+def block_scaled_linear_backward_dw_scale_staged_matmuls_split_partials(
+    x_scale_ptr, block_staged_ptr, partial_sum_ptr,
+    x_scale_stride_0, x_scale_stride_1,
+    block_staged_stride_0, block_staged_stride_1, block_staged_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    m_part_tiles, u_tiles, K, N, M, split_m,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr, EVEN_U: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """With block and block_staged in scratch from earlier launches, several programs share each row, and their partial
+    results are merged. Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // m_part_tiles // u_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    g_mask = g < K // 128
+    pid_u = pid // m_part_tiles % u_tiles
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :]
+    u_mask = (u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U
+    m_part = pid % m_part_tiles
+    if OVERLAP == "prefetch":
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+        m_mask_2 = m_2 < M
+        x_scale_offset = g * x_scale_stride_1
+        kl.prefetch(x_scale_ptr + m_2 * x_scale_stride_0 + x_scale_offset, m_mask_2 & g_mask)
+    kl.pdl_wait(OVERLAP)
+    m_first = m_part * BLOCK_M
+    m_end = m_first + BLOCK_M if ONE_M_TILE else M
+    m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
+    total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U), tl.float32)
+    x_scale_offset = g * x_scale_stride_1
+    for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+        m_mask = m < M
+
+        # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+        block_staged_ptrs = (
+            block_staged_ptr + kl.multiple_of(m * block_staged_stride_0 + g * block_staged_stride_1, ALIGN)
+            + u * block_staged_stride_2
+        )
+        block_staged = tl.load(block_staged_ptrs, m_mask & g_mask & u_mask)
+        x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + x_scale_offset, m_mask & g_mask)
+        total_acc = tl.where(m_mask, total_acc + block_staged * x_scale, total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(m_part * partial_sum_stride_0 + g * partial_sum_stride_1, ALIGN)
+        + u * partial_sum_stride_2
+    )
+    tl.store(partial_sum_ptrs, total, g_mask & u_mask)
+
+
+@triton.jit(do_not_specialize=["split_m"])
+def block_scaled_linear_backward_dw_scale_staged_matmuls_split_merge(
+    dw_scale_ptr, partial_sum_ptr,
+    dw_scale_stride_0, dw_scale_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    g_tiles, N, K, split_m,
+    INT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes dw_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_u = pid // g_tiles
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, :, None]
+    u_mask = u < tl.cdiv(N, 128)
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
+    g_mask = (g < K // 128) | EVEN_G
+    m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None, None]
+    m_parts_mask = m_parts < split_m
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + m_parts * partial_sum_stride_0 + g * partial_sum_stride_1 + u * partial_sum_stride_2
+    )
+    partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & u_mask & g_mask)
+
+    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+    total = tl.sum(tl.where(m_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    tl.store(dw_scale_ptr + u * dw_scale_stride_0 + g * dw_scale_stride_1, total, u_mask & g_mask)
+
+
+@triton.jit(do_not_specialize=["M"])
+def block_scaled_linear_backward_dw_scale_staged_matmuls_row(
+    x_scale_ptr, dw_scale_ptr, block_staged_ptr,
+    x_scale_stride_0, x_scale_stride_1, dw_scale_stride_0, dw_scale_stride_1,
+    block_staged_stride_0, block_staged_stride_1, block_staged_stride_2,
+    u_tiles, K, N, M,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr, EVEN_U: tl.constexpr,
+    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """With block and block_staged in scratch from earlier launches, each row is read once and held in registers. Writes
+    dw_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // u_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    g_mask = g < K // 128
+    pid_u = pid % u_tiles
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :]
+    u_mask = (u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U
+    m = tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    m_mask = (m < M) | EVEN_M
+    if OVERLAP == "prefetch":
+        x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
+        kl.prefetch(x_scale_ptrs, m_mask & g_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+    block_staged_ptrs = (
+        block_staged_ptr + kl.multiple_of(m * block_staged_stride_0 + g * block_staged_stride_1, ALIGN)
+        + u * block_staged_stride_2
+    )
+    block_staged = tl.load(block_staged_ptrs, m_mask & g_mask & u_mask)
+    x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
+    x_scale = tl.load(x_scale_ptrs, m_mask & g_mask)
+    total = tl.sum(tl.where(m_mask, block_staged * x_scale, 0.0), 0, keep_dims=True)
     dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + g * dw_scale_stride_1
     tl.store(dw_scale_ptrs, total, g_mask & u_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
 def block_scaled_linear_backward_dw_scale_staged_matmuls_looped(
-    dy_ptr, x_scale_ptr, dw_scale_ptr, block_ptr,
-    dy_stride_0, dy_stride_1, x_scale_stride_0, x_scale_stride_1, dw_scale_stride_0, dw_scale_stride_1,
-    block_stride_0, block_stride_1, block_stride_2,
+    x_scale_ptr, dw_scale_ptr, block_staged_ptr,
+    x_scale_stride_0, x_scale_stride_1, dw_scale_stride_0, dw_scale_stride_1,
+    block_staged_stride_0, block_staged_stride_1, block_staged_stride_2,
     u_tiles, K, N, M,
-    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_U2: tl.constexpr, STAGES: tl.constexpr, ALIGN: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr, EVEN_U: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """With block in scratch from earlier launches, each program loops along its rows. Writes dw_scale."""
+    """With block and block_staged in scratch from earlier launches, each program loops along its rows. Writes
+    dw_scale."""
     pid = tl.program_id(0).to(INT)
     pid_g = pid // u_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < K // 128
     pid_u = pid % u_tiles
-    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :, None]
-    u_mask = u < tl.cdiv(N, 128)
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, None, :]
+    u_mask = (u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U
     if OVERLAP == "prefetch":
-        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None, None]
         m_mask_2 = m_2 < M
         x_scale_offset = g * x_scale_stride_1
-        x_scale_ptrs = x_scale_ptr + m_2 * x_scale_stride_0 + x_scale_offset
-        kl.prefetch(x_scale_ptrs, m_mask_2 & g_mask & (pid_u == 0))
+        kl.prefetch(x_scale_ptr + m_2 * x_scale_stride_0 + x_scale_offset, m_mask_2 & g_mask)
     kl.pdl_wait(OVERLAP)
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, 1), tl.float32)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U), tl.float32)
     x_scale_offset = g * x_scale_stride_1
-    u2_hi = tl.minimum(128, N - 128 * u)
-    u2_end = kl.loop_end(0, u2_hi, u_mask, INT)
-    for m_start in range(0, M, BLOCK_M):
-        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    for m_start in tl.range(0, M, BLOCK_M, num_stages=STAGES):
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
         m_mask = m < M
 
         # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+        block_staged_ptrs = (
+            block_staged_ptr + kl.multiple_of(m * block_staged_stride_0 + g * block_staged_stride_1, ALIGN)
+            + u * block_staged_stride_2
+        )
+        block_staged = tl.load(block_staged_ptrs, m_mask & g_mask & u_mask)
         x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + x_scale_offset, m_mask & g_mask)
-        total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_U, BLOCK_U2), tl.float32)
-        for u2_start in tl.range(0, u2_end, BLOCK_U2, num_stages=STAGES):
-            u2 = u2_start + tl.arange(0, BLOCK_U2).to(INT)[None, None, None, :]
-            u2_mask = u2 < u2_hi
-
-            # let n = u * 128 + u2
-            n = 128 * u + u2
-
-            # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n * dy_stride_1
-            dy = tl.load(dy_ptrs, m_mask & u_mask & u2_mask).to(tl.float32)
-
-            # let block = sum(i < 128: x[m, t] * w[n, t])
-            block_ptrs = block_ptr + kl.multiple_of(m * block_stride_0 + g * block_stride_1, ALIGN) + n * block_stride_2
-            block = tl.load(block_ptrs, m_mask & g_mask & u_mask & u2_mask)
-
-            # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-            total_acc = tl.where(u2_mask, total_acc + dy * block, total_acc)
-        total = tl.sum(total_acc, 3, keep_dims=True)
-        total_acc_2 = tl.where(m_mask, total_acc_2 + total * x_scale, total_acc_2)
-    total = tl.sum(total_acc_2, 0, keep_dims=True)
+        total_acc = tl.where(m_mask, total_acc + block_staged * x_scale, total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
 
     # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
     dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + g * dw_scale_stride_1
@@ -1691,4 +1855,4 @@ def block_scaled_linear_backward_dw_scale_slabs_g_looped(
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="39fe1cb0153b")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="98d35c20ca59")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dw_scale",
-    digest="39fe1cb0153b",
+    digest="98d35c20ca59",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -74,7 +74,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -418,9 +420,12 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(cdiv(N, 128) * (K / 128), tile.u_g), 1))",
+                    "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(cdiv(N, 128) * (K / 128), tile.u_g), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms // max(cdiv(cdiv(N, 128) * (K / 128), tile.u_g), 1)))",
+                        (
+                            "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(cdiv(N, 128) * (K / 128), tile.u_g), 1), 1))"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -1075,7 +1080,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2317,7 +2322,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -3288,7 +3295,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4355,7 +4362,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -5337,7 +5346,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -6419,7 +6428,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -6771,11 +6782,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g), 1))",
+                    (
+                        "fit(cdiv(M, tile.m), max(4 * gpu.sms //"
+                        " max(cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms //"
-                            " max(cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g), 1)))"
+                            "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -7433,7 +7447,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8717,7 +8731,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -9701,7 +9717,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -10802,7 +10818,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -11795,7 +11813,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -12859,13 +12877,14 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_split",
-            digest="e445ff27a5ea",
+            digest="ccb4756df12a",
             applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) +"
-                " cdiv(N, 128) * (K / 128), 262144)"
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
+                " 262144)"
             ),
             preferred=(
-                "K / 128 * cdiv(N, 128) < 4 * gpu.sms and M > 128"
+                "K / 128 * cdiv(cdiv(N, 128), 256) < 4 * gpu.sms and M > 128"
                 " and not (cdiv(N, 128) * (K / 128) * M > 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
                 " 262144) or cdiv(N, 128) * (K / 128) * M > 134217728 and K / 128 >= 512)"
@@ -12926,7 +12945,7 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
                         ),
                     ),
                     group="_1",
@@ -12972,7 +12991,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -12991,16 +13010,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -13009,24 +13109,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
                 runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
                 runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
                     "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -13039,13 +13123,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -13066,14 +13152,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13094,14 +13182,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13122,19 +13212,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -13150,19 +13310,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -13178,14 +13408,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13248,6 +13480,46 @@ DESCRIPTION = runtime.Description(
                         " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                         " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
                         " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
                     ),
                     group="_1",
                 ),
@@ -13347,9 +13619,10 @@ DESCRIPTION = runtime.Description(
                     "grid_1",
                     ("tiles", "persistent", "paired"),
                     (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
                     ),
                     group="_1",
                 ),
@@ -13371,13 +13644,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
                         " min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -13389,7 +13665,10 @@ DESCRIPTION = runtime.Description(
                         " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
                         " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
                         " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
                         " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
                         " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
                         " if config.variant_1 == 'product'"
@@ -13398,8 +13677,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
                 runtime.Knob(
-                    "tile.u2",
+                    "tile.u2_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(128, 2 * gpu.tile)",
                     alternatives=(
@@ -13411,44 +13691,175 @@ DESCRIPTION = runtime.Description(
                             " else 2 * gpu.tile)"
                         ),
                     ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
                 ),
                 runtime.Knob(
                     "tile.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2)",
+                    "fit(cdiv(N, 128), min(2 * gpu.tile, 256) if M > 16 else min(2 * gpu.tile, gpu.tile // 2))",
                     alternatives=(
-                        "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2, gpu.tile // 2 // tile.u2))",
-                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2 // 16)",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 64))",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, gpu.tile))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K / 128, 2 * gpu.tile // (tile.u * tile.u2))",
+                    "fit(K / 128, 2 * gpu.tile // tile.u)",
                     alternatives=(
-                        "fit(K / 128, min(2 * gpu.tile // (tile.u * tile.u2), gpu.tile // 2 // (tile.u * tile.u2)))",
-                        "fit(K / 128, 4 * (2 * gpu.tile // (tile.u * tile.u2)))",
+                        "fit(K / 128, min(2 * gpu.tile // tile.u, gpu.tile // 2 // tile.u))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile // (tile.g * tile.u * tile.u2))",
+                    "fit(M, 2 * gpu.tile // (tile.g * tile.u))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.u * tile.u2), gpu.tile // 2 //"
-                            " (tile.g * tile.u * tile.u2)))"
-                        ),
+                        "fit(M, min(2 * gpu.tile // (tile.g * tile.u), gpu.tile // 2 // (tile.g * tile.u)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u), 1))",
+                    (
+                        "fit(cdiv(M, tile.m), max(4 * gpu.sms //"
+                        " max(cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms //"
-                            " max(cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u), 1)))"
+                            "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u), 1), 1))"
                         ),
                     ),
                 ),
@@ -13471,9 +13882,9 @@ DESCRIPTION = runtime.Description(
                     ("none", "within", "late", "early", "prefetch"),
                     (
                         "('late' if (cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * split.m * tile.m * tile.g *"
-                        " tile.u * tile.u2 > 16384 * gpu.sms or cdiv(cdiv(M, tile.m), split.m) > 2)"
+                        " tile.u > 16384 * gpu.sms or cdiv(cdiv(M, tile.m), split.m) > 2)"
                         " and cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * split.m * tile.m * tile.g * tile.u"
-                        " * tile.u2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -13507,29 +13918,65 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part2 *"
-                " max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0) + estimate.part4 +"
-                " (0.0 + float(estimate.part5 * 4) *"
-                " max(1.0 - estimate.part3 / max(float(estimate.part5 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part36, estimate.part45,"
-                " (estimate.part46 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part25)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part26)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part44 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35) +"
-                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49) + fitted.nest_not_overlapped *"
-                " (estimate.part36 + estimate.part45 + estimate.part49)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part53) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part54 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part68, estimate.part74,"
-                " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part63)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part73 * max(estimate.part53 / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
-                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part77) + fitted.nest_not_overlapped *"
-                " (estimate.part68 + estimate.part74 + estimate.part77)))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
+                " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) + estimate.part2 +"
+                " (0.0 + float(estimate.part3 * 4) *"
+                " max(1.0 - estimate.part1 / max(float(estimate.part3 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part29, estimate.part36,"
+                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28)"
+                " + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part29 + estimate.part36 + estimate.part40)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part44) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part45 * 4))) / rate.memory, estimate.part60, estimate.part66,"
+                " (estimate.part67 * (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part65 * max(estimate.part44 / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
+                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part69) + fitted.nest_not_overlapped *"
+                " (estimate.part60 + estimate.part66 + estimate.part69))))"
             ),
             terms=(
                 ("aligned.block", "True"),
@@ -13538,6 +13985,12 @@ DESCRIPTION = runtime.Description(
                 ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
                 ("stride1.block", "1 if N > 1 else 0"),
                 ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
                 ("aligned.x_aligned_product_1", "True"),
                 ("bytes.x_aligned_product_1", "1"),
                 ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -13920,10 +14373,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -13969,9 +14459,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow_hopper_1", "0"),
@@ -14007,9 +14504,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14018,11 +14515,12 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14031,7 +14529,55 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -14040,10 +14586,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14052,355 +14599,505 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("stride3.partial_sum", "cdiv(N, 128) * (K / 128) if split.m > 1 else 0"),
-                ("stride2.partial_sum", "K / 128 if cdiv(N, 128) > 1 else 0"),
-                ("stride1.partial_sum", "1 if K / 128 > 1 else 0"),
-                ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
-                ("estimate.part0", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
-                ("estimate.part1", "cdiv(N, 128) * (K / 128)"),
-                ("estimate.part2", "float(min(estimate.part1 * M * 128, M * (K / 128) * N) * 4)"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
                 (
-                    "estimate.part3",
+                    "estimate.part2_split_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part4", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part5", "split.m * cdiv(N, 128) * (K / 128)"),
-                ("estimate.part6", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u) * tiles(split.m, 1)"),
-                ("estimate.part7", "cdiv(cdiv(M, tile.m), split.m) * cdiv(128, tile.u2)"),
-                ("estimate.part8", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part9", "float(max(cdiv(N, 128), 1))"),
-                ("estimate.part10", "estimate.part9 / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part10 * estimate.part11 * 2.0"),
-                ("estimate.part13", "float(max(K / 128, 1))"),
-                ("estimate.part14", "estimate.part13 / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part15", "1.0 * estimate.part8 * estimate.part10 * estimate.part14 * estimate.part11 * 4.0"),
-                ("estimate.part16", "float(cdiv(cdiv(M, tile.m), split.m))"),
-                ("estimate.part17", "1.0 * estimate.part14 * estimate.part11 * 4.0"),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
                 (
-                    "estimate.part18",
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
                     (
                         "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
                         " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part19", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
                 (
-                    "estimate.part20",
+                    "estimate.part16_split_2",
                     (
-                        "max(min(min(estimate.part18 if gcd(16, stride2.block, stride1.block, M) < 16"
-                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1 else 1, tile.m),"
-                        " min(min(estimate.part18 if estimate.part19 < 16 else estimate.part19, 16, 4)"
-                        " if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part18 if gcd(16, stride3.block, stride2.block) < 16"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
                         " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
+                        " else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(estimate.part20, tile.m * tile.g * tile.u * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part22",
-                    "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.u2)))",
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.u * tile.u2)))",
-                ),
-                (
-                    "estimate.part24",
+                    "estimate.part18_split_2",
                     (
-                        "max(min(min(estimate.part18 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part18 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
-                    ),
-                ),
-                ("estimate.part25", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part21))"),
-                (
-                    "estimate.part26",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.g * tile.u * tile.u2))",
-                ),
-                ("estimate.part27", "cdiv(tile.u2, estimate.part25) * estimate.part22 * cdiv(tile.m, estimate.part26)"),
-                (
-                    "estimate.part28",
-                    (
-                        "cdiv(tile.u2, estimate.part25) * estimate.part22 * estimate.part23 *"
-                        " cdiv(tile.m, estimate.part26)"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.x_scale, K / 128)"),
-                (
-                    "estimate.part30",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.x_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part23 * cdiv(tile.m, estimate.part26))"),
-                ("estimate.part32", "estimate.part22 * estimate.part23 * cdiv(tile.m, estimate.part26)"),
-                (
-                    "estimate.part33",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part22 * estimate.part23)) +"
-                        " max(0.0 + (0.5 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27) + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + float(estimate.part28) + fitted.nest_registers *"
-                        " float(max(estimate.part27, estimate.part28)), 0.0 +"
-                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part31 +"
-                        " float(estimate.part32) + fitted.nest_registers * estimate.part31)"
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19_split_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part20_split_2",
                     (
-                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.dy == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part11 if estimate.part8 >= float(stride2.dy) else 1.0)"
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
+                    (
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.block == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part11 if estimate.part14 >= float(stride3.block) else 1.0)"
-                        " if stride2.block == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part14 if estimate.part8 >= float(stride2.block) else 1.0)"
-                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part16 *"
-                        " (0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.x_scale == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part11 if estimate.part14 >= float(stride2.x_scale) else 1.0)"
-                        " if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part10 * estimate.part14 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part14 *"
-                        " (estimate.part10 if estimate.part14 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part36", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part35 / rate.clock"),
-                ("estimate.part37", "config.stages if estimate.part21 > 1 else 1"),
-                ("estimate.part38", "gcd(16, stride3.partial_sum, stride1.partial_sum, cdiv(N, 128))"),
                 (
-                    "estimate.part39",
-                    "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride2.partial_sum == 1 else 1",
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
                 ),
-                ("estimate.part40", "gcd(16, stride3.partial_sum, stride2.partial_sum, K / 128)"),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
                 (
-                    "estimate.part41",
-                    "min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part42", "max(min(estimate.part39, tile.u), min(estimate.part41, tile.g))"),
-                ("estimate.part43", "min(tile.m, cdiv(gpu.warp_size * estimate.part21, tile.g * tile.u * tile.u2))"),
-                (
-                    "estimate.part44",
+                    "estimate.part31_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
-                        " (fitted.nest_issue * float(cdiv(tile.u2, estimate.part25) * estimate.part22 +"
-                        " estimate.part28 * 4 + estimate.part27) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.u2 * tile.u * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28, estimate.part20)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37 > 1 else 0.0))) +"
-                        " estimate.part16 * (fitted.nest_issue *"
-                        " float(estimate.part32 * 3 + estimate.part23 * cdiv(tile.m, estimate.part26)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23 * cdiv(tile.m, estimate.part26),"
-                        " estimate.part30)) + (0.0 if min(estimate.part30,"
-                        " cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
-                        " (0.0 + float(estimate.part32) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part21)))) +"
-                        " (fitted.nest_across_warps if estimate.part25 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part21)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part23, estimate.part42))"
-                        " + (0.0 if min(estimate.part42, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22 * estimate.part23))) / 1.0) +"
-                        " (0.0 + float(estimate.part22 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part43)) +"
-                        " (fitted.nest_across_warps if estimate.part26 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part32_split_2",
                     (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
                     (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part37 - 1) * (0.0 + estimate.part12 + estimate.part15), 0.0 *"
-                        " (0.0 + estimate.part17)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part48",
+                    "estimate.part35_split_2",
                     (
-                        "0.0 + float(estimate.part7) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37 - 1)))) + estimate.part16 *"
-                        " (1.0 / estimate.part47) + 1.0 * (0.0 / estimate.part47)"
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
                     ),
                 ),
-                ("estimate.part49", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part50", "fit(K / 128, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part51", "fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) * estimate.part50))"),
-                ("estimate.part52", "next_power_of_2(split.m) * estimate.part51 * estimate.part50"),
-                ("estimate.part53", "float(fit(8, estimate.part52 // 512))"),
-                ("estimate.part54", "float(min(estimate.part1 * split.m, estimate.part5) * 4)"),
-                ("estimate.part55", "tiles(cdiv(N, 128), estimate.part51) * tiles(K / 128, estimate.part50)"),
-                ("estimate.part56", "estimate.part13 / float(cdiv(max(K / 128, 1), estimate.part50))"),
-                ("estimate.part57", "estimate.part9 / float(cdiv(max(cdiv(N, 128), 1), estimate.part51))"),
-                ("estimate.part58", "1.0 * estimate.part56 * estimate.part57 * float(max(split.m, 1)) * 4.0"),
                 (
-                    "estimate.part59",
+                    "estimate.part36_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.m) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.m), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.m)),"
-                        " min(estimate.part39, estimate.part51), min(estimate.part41, estimate.part50))"
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part60", "fit(8, estimate.part52 // 512) * gpu.warp_size"),
-                ("estimate.part61", "max(min(estimate.part59, estimate.part52 // estimate.part60), 1)"),
                 (
-                    "estimate.part62",
+                    "estimate.part37_split_2",
                     (
-                        "cdiv(estimate.part50, min(estimate.part60, cdiv(estimate.part50, estimate.part61))) *"
-                        " cdiv(estimate.part51, min(estimate.part51,"
-                        " cdiv(estimate.part60 * estimate.part61, estimate.part50)))"
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part38_split_2",
                     (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part60 * estimate.part61, estimate.part51 *"
-                        " estimate.part50))"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part64", "estimate.part62 * cdiv(next_power_of_2(split.m), estimate.part63)"),
                 (
-                    "estimate.part65",
+                    "estimate.part39_split_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part64, estimate.part62))) + 1.0"
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part66", "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part60))"),
                 (
-                    "estimate.part67",
+                    "estimate.part40_split_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.m, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part57 *"
-                        " (float(max(split.m, 1)) if estimate.part57 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part56 *"
-                        " estimate.part57 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part57 if stride2.dw_scale == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride2.dw_scale) else 1.0)"
-                        " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part65 - estimate.part66) * float(estimate.part60) * 1.0)) / fitted.nest_sm_bytes"
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part68", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part67 / rate.clock"),
-                ("estimate.part69", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
-                ("estimate.part70", "gcd(16, stride2.dw_scale, K / 128)"),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part71",
+                    "estimate.part42_split_2",
                     (
-                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
-                        " if stride2.dw_scale == 1 else 1, estimate.part51),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.dw_scale == 1"
-                        " else 1, estimate.part50))"
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
                     ),
                 ),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part72",
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
                     (
-                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part61, estimate.part51 *"
-                        " estimate.part50))"
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
+                    ),
+                ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
+                (
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part64 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part64, estimate.part59)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part62, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(estimate.part50 * estimate.part51, estimate.part60)) =="
-                        " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part62))) / 1.0) +"
-                        " (0.0 + float(estimate.part62) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part72)) +"
-                        " (fitted.nest_across_warps if estimate.part63 > estimate.part72 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part73_split_2",
                     (
-                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part60) * estimate.part73 / rate.lanes /"
-                        " rate.clock"
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part74_split_2",
                     (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part66, rate.threads) / float(estimate.part60),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part58), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part76", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part77", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -14429,12 +15126,533 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("stride3.partial_sum", "K / 128 * cdiv(N, 128) if split.m > 1 else 0"),
+                ("stride2.partial_sum", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.partial_sum", "1 if cdiv(N, 128) > 1 else 0"),
+                ("launch.elements", "tile.m * tile.g * tile.u"),
+                ("estimate.part0", "float(min(K / 128 * cdiv(N, 128) * M, M * (K / 128) * cdiv(N, 128)) * 4)"),
+                (
+                    "estimate.part1",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part2", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part3", "split.m * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part4", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u) * tiles(split.m, 1)"),
+                ("estimate.part5", "float(cdiv(cdiv(M, tile.m), split.m))"),
+                ("estimate.part6", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part7", "estimate.part6 / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
+                ("estimate.part8", "float(max(K / 128, 1))"),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * 4.0"),
+                (
+                    "estimate.part13",
+                    (
+                        "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged, stride3.partial_sum,"
+                        " stride2.partial_sum)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(0 if stride1.block_staged == 1 and stride1.partial_sum == 1 and cdiv(N, 128) > 0"
+                        " and cdiv(N, 128) % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part16", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part14 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m),"
+                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "max(min(estimate.part17, tile.m * tile.g * tile.u // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part19",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.u)))",
+                ),
+                (
+                    "estimate.part20",
+                    "cdiv(tile.u, min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part18))) * estimate.part19",
+                ),
+                (
+                    "estimate.part21",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.g * tile.u))",
+                ),
+                ("estimate.part22", "float(estimate.part20 * cdiv(tile.m, estimate.part21))"),
+                ("estimate.part23", "gcd(16, stride2.x_scale, K / 128)"),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.x_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part25", "float(estimate.part19 * cdiv(tile.m, estimate.part21))"),
+                (
+                    "estimate.part26",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+                        " (0.0 + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * estimate.part25 +"
+                        " estimate.part22 + fitted.nest_registers *"
+                        " float(max(estimate.part20 * cdiv(tile.m, estimate.part21), estimate.part19 *"
+                        " cdiv(tile.m, estimate.part21))))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "(0.0 + estimate.part5 * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part9 if estimate.part7 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.x_scale == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10"
+                        " if estimate.part9 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) *"
+                        " 4.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part7 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part7 * (estimate.part9"
+                        " if estimate.part7 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(M, tile.m), split.m), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part29", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part28 / rate.clock"),
+                ("estimate.part30", "config.stages if estimate.part18 > 1 else 1"),
+                ("estimate.part31", "gcd(16, stride3.partial_sum, stride1.partial_sum, K / 128)"),
+                ("estimate.part32", "gcd(16, stride3.partial_sum, stride2.partial_sum, cdiv(N, 128))"),
+                (
+                    "estimate.part33",
+                    (
+                        "max(min(min(estimate.part14 if estimate.part31 < 16 else estimate.part31, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, tile.g),"
+                        " min(min(estimate.part14 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, tile.u))"
+                    ),
+                ),
+                ("estimate.part34", "min(tile.m, cdiv(gpu.warp_size * estimate.part18, tile.g * tile.u))"),
+                (
+                    "estimate.part35",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        " (fitted.nest_issue * float(estimate.part20 * cdiv(tile.m, estimate.part21) * 4 +"
+                        " estimate.part19 * cdiv(tile.m, estimate.part21)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * cdiv(tile.m, estimate.part21),"
+                        " estimate.part17)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part19 * cdiv(tile.m, estimate.part21), estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) =="
+                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20))) / 1.0) +"
+                        " (0.0 + float(estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part34)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30 - 1) * (0.0 + estimate.part11 + estimate.part12), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39",
+                    (
+                        "0.0 + estimate.part5 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part30 - 1)))) + 1.0 * (0.0 / estimate.part38)"
+                    ),
+                ),
+                ("estimate.part40", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "fit(K / 128, min(4096 // next_power_of_2(split.m), config.merge))"),
+                ("estimate.part42", "fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) * estimate.part41))"),
+                ("estimate.part43", "next_power_of_2(split.m) * estimate.part42 * estimate.part41"),
+                ("estimate.part44", "float(fit(8, estimate.part43 // 512))"),
+                ("estimate.part45", "cdiv(N, 128) * (K / 128)"),
+                ("estimate.part46", "float(min(estimate.part45 * split.m, estimate.part3) * 4)"),
+                ("estimate.part47", "tiles(cdiv(N, 128), estimate.part42) * tiles(K / 128, estimate.part41)"),
+                ("estimate.part48", "estimate.part8 / float(cdiv(max(K / 128, 1), estimate.part41))"),
+                ("estimate.part49", "estimate.part6 / float(cdiv(max(cdiv(N, 128), 1), estimate.part42))"),
+                ("estimate.part50", "1.0 * estimate.part48 * estimate.part49 * float(max(split.m, 1)) * 4.0"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.m) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.m), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.m)),"
+                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part41),"
+                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                ("estimate.part52", "fit(8, estimate.part43 // 512) * gpu.warp_size"),
+                ("estimate.part53", "max(min(estimate.part51, estimate.part43 // estimate.part52), 1)"),
+                (
+                    "estimate.part54",
+                    (
+                        "cdiv(estimate.part41, min(estimate.part52, cdiv(estimate.part41, estimate.part53))) *"
+                        " cdiv(estimate.part42, min(estimate.part42,"
+                        " cdiv(estimate.part52 * estimate.part53, estimate.part41)))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(estimate.part52 * estimate.part53, estimate.part42 *"
+                        " estimate.part41))"
+                    ),
+                ),
+                ("estimate.part56", "estimate.part54 * cdiv(next_power_of_2(split.m), estimate.part55)"),
+                (
+                    "estimate.part57",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part56, estimate.part54))) + 1.0"
+                    ),
+                ),
+                ("estimate.part58", "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part52))"),
+                (
+                    "estimate.part59",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.m, 1))"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (float(max(split.m, 1)) if estimate.part48 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part48 if estimate.part49 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part48 *"
+                        " estimate.part49 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49 if stride2.dw_scale == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 >= float(stride2.dw_scale) else 1.0)"
+                        " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57 - estimate.part58) * float(estimate.part52) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part60", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part59 / rate.clock"),
+                ("estimate.part61", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
+                ("estimate.part62", "gcd(16, stride2.dw_scale, K / 128)"),
+                (
+                    "estimate.part63",
+                    (
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride2.dw_scale == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.dw_scale == 1"
+                        " else 1, estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part53, estimate.part42 *"
+                        " estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56, estimate.part51)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part41 * estimate.part42, estimate.part52)) =="
+                        " estimate.part53 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0) +"
+                        " (0.0 + float(estimate.part54) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+                        " (fitted.nest_across_warps if estimate.part55 > estimate.part64 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part52) * estimate.part65 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part58, rate.threads) / float(estimate.part52),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part50), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part68", "0.0 + 1.0 * (1.0 / estimate.part38)"),
+                ("estimate.part69", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 (
                     "invariance.outgrows_plan",
                     (
                         "cdiv(N, 128) * (K / 128) * M > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) or M * (K / 128) * N > 16 *"
+                        " (K / 128), 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
                         " (K / 128), 262144)"
                     ),
@@ -14447,6 +15665,16 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.i_1 >= 32",
@@ -14518,6 +15746,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -14532,19 +15765,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -14564,7 +15800,10 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
@@ -14573,17 +15812,45 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             sensible=(
-                "tile.u2 <= next_power_of_2(128)",
                 "tile.u <= next_power_of_2(cdiv(N, 128))",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
                 (
-                    "min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) *"
-                    " next_power_of_2(M)) <= launch.elements"
+                    "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) * next_power_of_2(M)) <="
+                    " launch.elements"
                 ),
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -14645,8 +15912,8 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -14655,6 +15922,13 @@ DESCRIPTION = runtime.Description(
                     ("M", "K / 128", "N"),
                     role="scratch",
                     strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
                 ),
                 runtime.Tensor(
                     "x_aligned_product_1",
@@ -14718,7 +15992,14 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="config.variant_1 == 'hopper' and split.i_1 > 1",
                 ),
-                runtime.Tensor("partial_sum", "f32", ("split.m", "cdiv(N, 128)", "K / 128"), role="scratch"),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
+                ),
+                runtime.Tensor("partial_sum", "f32", ("split.m", "K / 128", "cdiv(N, 128)"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -14991,9 +16272,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_block_hopper",
                     programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -15012,9 +16292,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.i_1",
                         "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.u_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -15027,13 +16313,13 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -15098,6 +16384,68 @@ DESCRIPTION = runtime.Description(
                                 ),
                                 (
                                     "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
                                     " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
                                 ),
                             ),
@@ -15170,6 +16518,68 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "block",
                             when=(
                                 "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -15215,6 +16625,54 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -15236,11 +16694,132 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_staged_matmuls_split_partials",
                     programs="tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u) * tiles(split.m, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_scale", "block", "partial_sum"),
+                    tensors=("x_scale", "block_staged", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(split.m, 1)",
@@ -15252,19 +16831,22 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.g",
                         "tile.u",
+                        (
+                            "0 if stride1.block_staged == 1 and stride1.partial_sum == 1 and cdiv(N, 128) > 0"
+                            " and cdiv(N, 128) % 2 == 1 else"
+                            " gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged, stride3.partial_sum,"
+                            " stride2.partial_sum) if gcd(16, cdiv(N, 128), stride3.block_staged,"
+                            " stride2.block_staged, stride3.partial_sum, stride2.partial_sum) < 16 else 1"
+                        ),
+                        "divides(tile.u, cdiv(N, 128))",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "tiles(M, tile.m) == split.m",
-                        "tile.u2",
                         "config.stages",
-                        (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
-                        ),
                     ),
                 ),
                 runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_staged_split_merge",
+                    "block_scaled_linear_backward_dw_scale_staged_matmuls_split_merge",
                     programs=(
                         "tiles(cdiv(N, 128), fit(cdiv(N, 128), 4096 //"
                         " (next_power_of_2(split.m) * fit(K / 128,"
@@ -15300,14 +16882,14 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_row",
-            digest="e04e846531ed",
+            digest="e7ebbc7442c5",
             applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) +"
-                " cdiv(N, 128) * (K / 128), 262144)"
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
+                " 262144)"
             ),
             preferred=(
-                "next_power_of_2(M) <= 16384 and not"
-                " (cdiv(N, 128) * (K / 128) * M > 16 *"
+                "M <= 512 and not (cdiv(N, 128) * (K / 128) * M > 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
                 " 262144) or cdiv(N, 128) * (K / 128) * M > 134217728 and K / 128 >= 512)"
             ),
@@ -15367,7 +16949,7 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
                         ),
                     ),
                     group="_1",
@@ -15413,7 +16995,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -15432,16 +17014,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -15450,24 +17113,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
                 runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
                 runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
                     "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -15480,13 +17127,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -15507,14 +17156,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15535,14 +17186,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15563,19 +17216,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -15591,19 +17314,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -15619,14 +17412,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15689,6 +17484,46 @@ DESCRIPTION = runtime.Description(
                         " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                         " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
                         " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
                     ),
                     group="_1",
                 ),
@@ -15788,9 +17623,10 @@ DESCRIPTION = runtime.Description(
                     "grid_1",
                     ("tiles", "persistent", "paired"),
                     (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
                     ),
                     group="_1",
                 ),
@@ -15812,13 +17648,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
                         " min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -15830,7 +17669,10 @@ DESCRIPTION = runtime.Description(
                         " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
                         " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
                         " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
                         " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
                         " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
                         " if config.variant_1 == 'product'"
@@ -15839,36 +17681,169 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
                 runtime.Knob(
-                    "tile.u2",
+                    "tile.u2_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // next_power_of_2(M))",
+                    "fit(128, 2 * gpu.tile)",
                     alternatives=(
-                        "fit(128, min(2 * gpu.tile // next_power_of_2(M), 256))",
-                        "fit(128, min(2 * gpu.tile // next_power_of_2(M), 16))",
+                        "fit(128, min(2 * gpu.tile, 256))",
+                        "fit(128, min(2 * gpu.tile, 16))",
                         (
-                            "fit(128, min(2 * gpu.tile // next_power_of_2(M), 64)"
-                            " if 640 < 4 * fit(128, 2 * gpu.tile // next_power_of_2(M)) *"
-                            " cdiv(128, fit(128, 2 * gpu.tile // next_power_of_2(M)))"
-                            " else 2 * gpu.tile // next_power_of_2(M))"
+                            "fit(128, min(2 * gpu.tile, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
                         ),
                     ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
                 ),
                 runtime.Knob(
                     "tile.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(N, 128), min(2 * gpu.tile // (next_power_of_2(M) * tile.u2), cdiv(N, 128) *"
-                        " (K / 128) // (2 * gpu.sms)))"
+                        "fit(cdiv(N, 128), max(min(gpu.tile, max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms))) //"
+                        " next_power_of_2(M), 32))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, 128), min(2 * gpu.tile // (next_power_of_2(M) * tile.u2), gpu.tile // 2 //"
-                            " (next_power_of_2(M) * tile.u2), cdiv(N, 128) * (K / 128) // (2 * gpu.sms)))"
+                            "fit(cdiv(N, 128), max(min(gpu.tile,"
+                            " max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms))) // next_power_of_2(M), 64))"
                         ),
                         (
-                            "fit(cdiv(N, 128), min(2 * gpu.tile // (next_power_of_2(M) * tile.u2), cdiv(N, 128) *"
-                            " (K / 128) // (2 * gpu.sms)) // 16)"
+                            "fit(cdiv(N, 128), gpu.tile // 2 if M <= 9"
+                            " else min(gpu.tile, max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms))) //"
+                            " next_power_of_2(M))"
                         ),
                     ),
                 ),
@@ -15876,42 +17851,41 @@ DESCRIPTION = runtime.Description(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(K / 128, min(2 * gpu.tile // (next_power_of_2(M) * tile.u * tile.u2), K / 128 *"
-                        " cdiv(cdiv(N, 128), tile.u) // (2 * gpu.sms)))"
+                        "fit(K / 128, min(gpu.tile, max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms))) //"
+                        " (next_power_of_2(M) * tile.u))"
                     ),
                     alternatives=(
                         (
-                            "fit(K / 128, min(2 * gpu.tile // (next_power_of_2(M) * tile.u * tile.u2), gpu.tile // 2"
-                            " // (next_power_of_2(M) * tile.u * tile.u2), K / 128 * cdiv(cdiv(N, 128), tile.u) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(K / 128, 4 * min(2 * gpu.tile // (next_power_of_2(M) * tile.u * tile.u2), K / 128 *"
-                            " cdiv(cdiv(N, 128), tile.u) // (2 * gpu.sms)))"
+                            "fit(K / 128, min(min(gpu.tile, max(512, K / 128 * cdiv(N, 128) * M // (2 * gpu.sms))) //"
+                            " (next_power_of_2(M) * tile.u), gpu.tile // 2 // (next_power_of_2(M) * tile.u)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(cdiv(N, 128) * (K / 128) * 4) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * next_power_of_2(M) * tile.g"
-                        " * tile.u * tile.u2 > 16384 * gpu.sms or cdiv(128, tile.u2) > 2)"
-                        " and cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * next_power_of_2(M) * tile.g *"
-                        " tile.u * tile.u2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * next_power_of_2(M) * tile.g *"
+                        " tile.u > 16384 * gpu.sms and cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) *"
+                        " next_power_of_2(M) * tile.g * tile.u <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
@@ -15945,18 +17919,54 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part2 *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0) +"
-                " estimate.part3 + (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part28, estimate.part36,"
-                " (estimate.part37 * (estimate.part38 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part35 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
-                " max(estimate.part37 * estimate.part38 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part39) + fitted.nest_not_overlapped *"
-                " (estimate.part28 + estimate.part36 + estimate.part39)))"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0) +"
+                " estimate.part2 + (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part24, estimate.part30,"
+                " (estimate.part31 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part29 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23)"
+                " + max(estimate.part31 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part24 + estimate.part30 + estimate.part33))))"
             ),
             terms=(
                 ("aligned.block", "True"),
@@ -15965,6 +17975,12 @@ DESCRIPTION = runtime.Description(
                 ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
                 ("stride1.block", "1 if N > 1 else 0"),
                 ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
                 ("aligned.x_aligned_product_1", "True"),
                 ("bytes.x_aligned_product_1", "1"),
                 ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -16347,10 +18363,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -16396,9 +18449,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow_hopper_1", "0"),
@@ -16434,9 +18494,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -16445,11 +18505,12 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -16458,7 +18519,55 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -16467,10 +18576,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -16479,243 +18589,517 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements", "next_power_of_2(M) * tile.g * tile.u * tile.u2"),
-                ("estimate.part0", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
-                ("estimate.part1", "cdiv(N, 128) * (K / 128)"),
-                ("estimate.part2", "float(min(estimate.part1 * M * 128, M * (K / 128) * N) * 4)"),
-                ("estimate.part3", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part4", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)"),
-                ("estimate.part5", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part6", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(max(M, 1)) * 2.0"),
-                ("estimate.part8", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part6 * estimate.part8 * float(max(M, 1)) * 4.0"),
-                ("estimate.part10", "1.0 * estimate.part8 * float(max(M, 1)) * 4.0"),
-                ("estimate.part11", "gcd(16, stride2.x_scale, K / 128)"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
                 (
-                    "estimate.part12",
+                    "estimate.part2_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, next_power_of_2(M)),"
-                        " min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride1.x_scale == 1"
-                        " else 1, tile.g))"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
+                (
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part14_split_2",
                     (
                         "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
                         " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part14", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
                 (
-                    "estimate.part15",
+                    "estimate.part16_split_2",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
                         " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
-                        " else 1, next_power_of_2(M)), min(min(estimate.part13 if estimate.part14 < 16"
-                        " else estimate.part14, 16, 4) if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
                         " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
+                        " else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(estimate.part15, next_power_of_2(M) * tile.g * tile.u * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.u * tile.u2)))",
-                ),
-                (
-                    "estimate.part18",
+                    "estimate.part18_split_2",
                     (
-                        "min(next_power_of_2(M), cdiv(config.warps * gpu.warp_size * estimate.part16, tile.g * tile.u"
-                        " * tile.u2))"
-                    ),
-                ),
-                ("estimate.part19", "estimate.part17 * cdiv(next_power_of_2(M), estimate.part18)"),
-                (
-                    "estimate.part20",
-                    "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.u2)))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, next_power_of_2(M)),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part16))"),
-                (
-                    "estimate.part23",
-                    "cdiv(tile.u2, estimate.part22) * estimate.part20 * cdiv(next_power_of_2(M), estimate.part18)",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(tile.u2, estimate.part22) * estimate.part20 * estimate.part17 *"
-                        " cdiv(next_power_of_2(M), estimate.part18)"
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part19_split_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part19, estimate.part20 * estimate.part17))) +"
-                        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part24)))"
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part20_split_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
                     (
-                        "(0.0 + float(cdiv(128, tile.u2)) *"
-                        " (0.0 + estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(M, 1)) if stride2.dy == 1 else 1.0), estimate.part5 *"
-                        " (float(max(M, 1)) if estimate.part5 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(M, 1)) if stride3.block == 1"
-                        " else 1.0), estimate.part8 * (float(max(M, 1)) if estimate.part8 >= float(stride3.block)"
-                        " else 1.0) if stride2.block == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part8 if estimate.part5 >= float(stride2.block) else 1.0)"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
                         " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, float(max(M, 1)) if stride2.x_scale == 1 else 1.0), estimate.part8 *"
-                        " (float(max(M, 1)) if estimate.part8 >= float(stride2.x_scale) else 1.0)"
-                        " if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part6 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dw_scale == 1"
-                        " else 1.0), estimate.part8 * (estimate.part6"
-                        " if estimate.part8 >= float(stride2.dw_scale) else 1.0) if stride1.dw_scale == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(128, tile.u2), 1)))) / fitted.nest_sm_bytes"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part28", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part27 / rate.clock"),
-                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
-                ("estimate.part30", "estimate.part20 * estimate.part17 * cdiv(next_power_of_2(M), estimate.part18)"),
-                ("estimate.part31", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
-                ("estimate.part32", "gcd(16, stride2.dw_scale, K / 128)"),
                 (
-                    "estimate.part33",
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
+                ),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
+                (
+                    "estimate.part31_split_2",
                     (
-                        "max(min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4)"
-                        " if stride2.dw_scale == 1 else 1, tile.u),"
-                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride1.dw_scale == 1"
-                        " else 1, tile.g))"
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part34",
-                    "min(next_power_of_2(M), cdiv(gpu.warp_size * estimate.part16, tile.g * tile.u * tile.u2))",
-                ),
-                (
-                    "estimate.part35",
+                    "estimate.part32_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.u2, estimate.part22) * estimate.part20 +"
-                        " estimate.part24 * 4 + estimate.part23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.u2 * tile.u * next_power_of_2(M), config.warps *"
-                        " gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part24, estimate.part15)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part20 + estimate.part30 * 3 + estimate.part19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.g * next_power_of_2(M), config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part17, estimate.part33)) +"
-                        " (0.0 if min(estimate.part33, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part17))) / 1.0) +"
-                        " (0.0 + float(estimate.part30) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part16)) else 0.0)) * 1.0 +"
-                        " float(estimate.part20 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part34)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part34 else 0.0)) * 1.0) + 0.0))"
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part37",
+                    "estimate.part35_split_2",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part7 + estimate.part9), 0.0 *"
-                        " (0.0 + estimate.part10)), 1.0)), 32.0), 1.0), 1.0)"
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part36_split_2",
                     (
-                        "0.0 + float(cdiv(128, tile.u2)) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part39", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
+                    ),
+                ),
+                (
+                    "estimate.part38_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39_split_2",
+                    (
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40_split_2",
+                    (
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42_split_2",
+                    (
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
+                    ),
+                ),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
+                    (
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
+                    ),
+                ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
+                (
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_split_2",
+                    (
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
@@ -16732,12 +19116,384 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements", "next_power_of_2(M) * tile.g * tile.u"),
+                ("estimate.part0", "cdiv(N, 128) * (K / 128)"),
+                ("estimate.part1", "float(min(estimate.part0 * M, M * (K / 128) * cdiv(N, 128)) * 4)"),
+                ("estimate.part2", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part3", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)"),
+                ("estimate.part4", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
+                ("estimate.part5", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(max(M, 1)) * 4.0"),
+                ("estimate.part7", "1.0 * estimate.part5 * float(max(M, 1)) * 4.0"),
+                ("estimate.part8", "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part8 if estimate.part8 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part10", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part11", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, next_power_of_2(M)),"
+                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part11 < 16 else estimate.part11, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(estimate.part12, next_power_of_2(M) * tile.g * tile.u //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.u)))",
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.u, min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part13))) * estimate.part14",
+                ),
+                (
+                    "estimate.part16",
+                    "min(next_power_of_2(M), cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g * tile.u))",
+                ),
+                ("estimate.part17", "estimate.part15 * cdiv(next_power_of_2(M), estimate.part16)"),
+                ("estimate.part18", "gcd(16, stride2.x_scale, K / 128)"),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, next_power_of_2(M)),"
+                        " min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4) if stride1.x_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part20", "estimate.part14 * cdiv(next_power_of_2(M), estimate.part16)"),
+                (
+                    "estimate.part21",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17) + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part17, estimate.part20, estimate.part15))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(M, 1))"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part5 *"
+                        " (float(max(M, 1)) if estimate.part5 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(M, 1)) if stride2.x_scale == 1"
+                        " else 1.0), estimate.part5 * (float(max(M, 1))"
+                        " if estimate.part5 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) *"
+                        " 4.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dw_scale == 1"
+                        " else 1.0), estimate.part5 * (estimate.part4"
+                        " if estimate.part5 >= float(stride2.dw_scale) else 1.0) if stride1.dw_scale == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part24", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part23 / rate.clock"),
+                ("estimate.part25", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
+                ("estimate.part26", "gcd(16, stride2.dw_scale, K / 128)"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " if stride2.dw_scale == 1 else 1, tile.u),"
+                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dw_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part28", "min(next_power_of_2(M), cdiv(gpu.warp_size * estimate.part13, tile.g * tile.u))"),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17 * 4 + estimate.part20) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.g * next_power_of_2(M), config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
+                        " (0.0 + float(estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part32", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part33", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
                 (
                     "invariance.outgrows_plan",
                     (
                         "cdiv(N, 128) * (K / 128) * M > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) or M * (K / 128) * N > 16 *"
+                        " (K / 128), 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
                         " (K / 128), 262144)"
                     ),
@@ -16750,6 +19506,16 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.i_1 >= 32",
@@ -16821,6 +19587,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -16835,19 +19606,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -16867,7 +19641,10 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
@@ -16876,15 +19653,40 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             sensible=(
-                "tile.u2 <= next_power_of_2(128)",
                 "tile.u <= next_power_of_2(cdiv(N, 128))",
                 "tile.g <= next_power_of_2(K / 128)",
-                (
-                    "min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128)) <="
-                    " launch.elements"
-                ),
+                "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -16946,8 +19748,8 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -16956,6 +19758,13 @@ DESCRIPTION = runtime.Description(
                     ("M", "K / 128", "N"),
                     role="scratch",
                     strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
                 ),
                 runtime.Tensor(
                     "x_aligned_product_1",
@@ -17018,6 +19827,13 @@ DESCRIPTION = runtime.Description(
                     ("1", "split.i_1", "K / 128", "M", "N"),
                     role="scratch",
                     exists="config.variant_1 == 'hopper' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
                 ),
             ),
             launches=(
@@ -17291,9 +20107,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_block_hopper",
                     programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -17312,9 +20127,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.i_1",
                         "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.u_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -17327,13 +20148,13 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -17398,6 +20219,68 @@ DESCRIPTION = runtime.Description(
                                 ),
                                 (
                                     "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
                                     " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
                                 ),
                             ),
@@ -17470,6 +20353,68 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "block",
                             when=(
                                 "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -17515,6 +20460,54 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -17536,11 +20529,132 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_staged_matmuls_row",
                     programs="tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_scale", "dw_scale", "block"),
+                    tensors=("x_scale", "dw_scale", "block_staged"),
                     scalars=(),
                     values=(
                         "tiles(cdiv(N, 128), tile.u)",
@@ -17550,15 +20664,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.g",
                         "tile.u",
+                        (
+                            "0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            " else gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
+                            " if gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged) < 16 else 1"
+                        ),
+                        "divides(tile.u, cdiv(N, 128))",
                         "next_power_of_2(M)",
                         "divides(next_power_of_2(M), M)",
                         "config.overlap",
-                        "tile.u2",
-                        "config.stages",
-                        (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -17566,10 +20680,11 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_looped",
-            digest="76241c5c7023",
+            digest="b6aaaae16cbf",
             applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) +"
-                " cdiv(N, 128) * (K / 128), 262144)"
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
+                " 262144)"
             ),
             preferred=(
                 "not (cdiv(N, 128) * (K / 128) * M > 16 *"
@@ -17632,7 +20747,7 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
                         ),
                     ),
                     group="_1",
@@ -17678,7 +20793,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -17697,16 +20812,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -17715,24 +20911,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
                 runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
                 runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
                     "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -17745,13 +20925,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -17772,14 +20954,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17800,14 +20984,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17828,19 +21014,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -17856,19 +21112,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -17884,14 +21210,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17954,6 +21282,46 @@ DESCRIPTION = runtime.Description(
                         " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                         " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
                         " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
                     ),
                     group="_1",
                 ),
@@ -18053,9 +21421,10 @@ DESCRIPTION = runtime.Description(
                     "grid_1",
                     ("tiles", "persistent", "paired"),
                     (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
                     ),
                     group="_1",
                 ),
@@ -18077,13 +21446,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
                         " min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -18095,7 +21467,10 @@ DESCRIPTION = runtime.Description(
                         " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
                         " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
                         " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
                         " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
                         " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
                         " if config.variant_1 == 'product'"
@@ -18104,8 +21479,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
                 runtime.Knob(
-                    "tile.u2",
+                    "tile.u2_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(128, 2 * gpu.tile)",
                     alternatives=(
@@ -18117,36 +21493,155 @@ DESCRIPTION = runtime.Description(
                             " else 2 * gpu.tile)"
                         ),
                     ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
                 ),
                 runtime.Knob(
                     "tile.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2, cdiv(N, 128) * (K / 128) // (2 * gpu.sms)))",
+                    "fit(cdiv(N, 128), min(2 * gpu.tile, 256) if M > 16 else min(2 * gpu.tile, gpu.tile // 2))",
                     alternatives=(
-                        (
-                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2, gpu.tile // 2 // tile.u2, cdiv(N, 128) *"
-                            " (K / 128) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2, cdiv(N, 128) * (K / 128) // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 64))",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, gpu.tile))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K / 128, min(2 * gpu.tile // (tile.u * tile.u2), K / 128 * cdiv(cdiv(N, 128), tile.u) //"
-                        " (2 * gpu.sms)))"
-                    ),
+                    "fit(K / 128, min(2 * gpu.tile // tile.u, K / 128 * cdiv(cdiv(N, 128), tile.u) // (2 * gpu.sms)))",
                     alternatives=(
                         (
-                            "fit(K / 128, min(2 * gpu.tile // (tile.u * tile.u2), gpu.tile // 2 // (tile.u * tile.u2),"
-                            " K / 128 * cdiv(cdiv(N, 128), tile.u) // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(K / 128, 4 * min(2 * gpu.tile // (tile.u * tile.u2), K / 128 *"
+                            "fit(K / 128, min(2 * gpu.tile // tile.u, gpu.tile // 2 // tile.u, K / 128 *"
                             " cdiv(cdiv(N, 128), tile.u) // (2 * gpu.sms)))"
                         ),
                     ),
@@ -18154,12 +21649,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile // (tile.g * tile.u * tile.u2))",
+                    "fit(M, 2 * gpu.tile // (tile.g * tile.u))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.u * tile.u2), gpu.tile // 2 //"
-                            " (tile.g * tile.u * tile.u2)))"
-                        ),
+                        "fit(M, min(2 * gpu.tile // (tile.g * tile.u), gpu.tile // 2 // (tile.g * tile.u)))",
                     ),
                 ),
                 runtime.Knob(
@@ -18173,16 +21665,23 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    "3 if launch.elements <= 8192 else 1",
+                    alternatives=(
+                        "1",
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * tile.m * tile.g * tile.u *"
-                        " tile.u2 > 16384 * gpu.sms or cdiv(M, tile.m) > 2)"
-                        " and cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * tile.m * tile.g * tile.u * tile.u2"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * tile.m * tile.g * tile.u >"
+                        " 16384 * gpu.sms or cdiv(M, tile.m) > 2)"
+                        " and cdiv(K / 128, tile.g) * cdiv(cdiv(N, 128), tile.u) * tile.m * tile.g * tile.u <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -18216,18 +21715,54 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part2 *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0) +"
-                " estimate.part3 + (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part31, estimate.part38,"
-                " (estimate.part39 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(M, tile.m)) * (0.0 + log2(float(estimate.part20)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part39 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part38 + estimate.part42)))"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0) +"
+                " estimate.part2 + (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part25, estimate.part32,"
+                " (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24)"
+                " + max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part32 + estimate.part35))))"
             ),
             terms=(
                 ("aligned.block", "True"),
@@ -18236,6 +21771,12 @@ DESCRIPTION = runtime.Description(
                 ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
                 ("stride1.block", "1 if N > 1 else 0"),
                 ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
                 ("aligned.x_aligned_product_1", "True"),
                 ("bytes.x_aligned_product_1", "1"),
                 ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -18618,10 +22159,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -18667,9 +22245,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow_hopper_1", "0"),
@@ -18705,9 +22290,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18716,11 +22301,12 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18729,7 +22315,55 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -18738,10 +22372,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18750,238 +22385,515 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
-                ("estimate.part0", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
-                ("estimate.part1", "cdiv(N, 128) * (K / 128)"),
-                ("estimate.part2", "float(min(estimate.part1 * M * 128, M * (K / 128) * N) * 4)"),
-                ("estimate.part3", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part4", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)"),
-                ("estimate.part5", "cdiv(M, tile.m) * cdiv(128, tile.u2)"),
-                ("estimate.part6", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part7", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
-                ("estimate.part10", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part7 * estimate.part10 * estimate.part8 * 4.0"),
-                ("estimate.part12", "1.0 * estimate.part10 * estimate.part8 * 4.0"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
                 (
-                    "estimate.part13",
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
+                (
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
                     (
                         "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
                         " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part14", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
                 (
-                    "estimate.part15",
+                    "estimate.part16_split_2",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.block, stride1.block, M) < 16"
-                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 4)"
-                        " if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if gcd(16, stride3.block, stride2.block) < 16"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
                         " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
+                        " else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(estimate.part15, tile.m * tile.g * tile.u * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part17",
-                    "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.u2)))",
-                ),
-                (
-                    "estimate.part18",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.u * tile.u2)))",
-                ),
-                (
-                    "estimate.part19",
+                    "estimate.part18_split_2",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
-                    ),
-                ),
-                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part16))"),
-                (
-                    "estimate.part21",
-                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.g * tile.u * tile.u2))",
-                ),
-                ("estimate.part22", "cdiv(tile.u2, estimate.part20) * estimate.part17 * cdiv(tile.m, estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.u2, estimate.part20) * estimate.part17 * estimate.part18 *"
-                        " cdiv(tile.m, estimate.part21)"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride2.x_scale, K / 128)"),
-                (
-                    "estimate.part25",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.x_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part26", "float(estimate.part18 * cdiv(tile.m, estimate.part21))"),
-                ("estimate.part27", "estimate.part17 * estimate.part18 * cdiv(tile.m, estimate.part21)"),
-                (
-                    "estimate.part28",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17 * estimate.part18)) +"
-                        " max(0.0 + (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + float(estimate.part23) + fitted.nest_registers *"
-                        " float(max(estimate.part22, estimate.part23)), 0.0 +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * estimate.part26 +"
-                        " float(estimate.part27) + fitted.nest_registers * estimate.part26)"
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part19_split_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part20_split_2",
                     (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dy == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.dy) else 1.0)"
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
+                    (
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8 if stride3.block == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part8 if estimate.part10 >= float(stride3.block) else 1.0)"
-                        " if stride2.block == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part10 if estimate.part6 >= float(stride2.block) else 1.0)"
-                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(M, tile.m)) *"
-                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.x_scale == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part8 if estimate.part10 >= float(stride2.x_scale) else 1.0)"
-                        " if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part7 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dw_scale == 1"
-                        " else 1.0), estimate.part10 * (estimate.part7"
-                        " if estimate.part10 >= float(stride2.dw_scale) else 1.0) if stride1.dw_scale == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5, cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "config.stages if estimate.part16 > 1 else 1"),
-                ("estimate.part33", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
-                ("estimate.part34", "gcd(16, stride2.dw_scale, K / 128)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
-                        " if stride2.dw_scale == 1 else 1, tile.u),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride1.dw_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part36", "min(tile.m, cdiv(gpu.warp_size * estimate.part16, tile.g * tile.u * tile.u2))"),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
-                        " (fitted.nest_issue * float(cdiv(tile.u2, estimate.part20) * estimate.part17 +"
-                        " estimate.part23 * 4 + estimate.part22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.u2 * tile.u * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part22))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part23, estimate.part15)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part32 > 1 else 0.0))) +"
-                        " float(cdiv(M, tile.m)) * (fitted.nest_issue *"
-                        " float(estimate.part27 * 3 + estimate.part18 * cdiv(tile.m, estimate.part21)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * cdiv(tile.m, estimate.part21),"
-                        " estimate.part25)) + (0.0 if min(estimate.part25,"
-                        " cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
-                        " (0.0 + float(estimate.part27) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part20 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part16)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part35))"
-                        " + (0.0 if min(estimate.part35, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part18))) / 1.0) +"
-                        " (0.0 + float(estimate.part17 * estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part36)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part36 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
+                ),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
+                (
+                    "estimate.part31_split_2",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part32_split_2",
                     (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part32 - 1) * (0.0 + estimate.part9 + estimate.part11), 0.0 *"
-                        " (0.0 + estimate.part12)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part40", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part41",
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
                     (
-                        "0.0 + float(estimate.part5) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + float(cdiv(M, tile.m))"
-                        " * (1.0 / estimate.part40) + 1.0 * (0.0 / estimate.part40)"
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part42", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
+                    ),
+                ),
+                (
+                    "estimate.part36_split_2",
+                    (
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
+                    ),
+                ),
+                (
+                    "estimate.part38_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39_split_2",
+                    (
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40_split_2",
+                    (
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42_split_2",
+                    (
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
+                    ),
+                ),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
+                    (
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
+                    ),
+                ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
+                (
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_split_2",
+                    (
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
@@ -19000,12 +22912,396 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements", "tile.m * tile.g * tile.u"),
+                ("estimate.part0", "cdiv(N, 128) * (K / 128)"),
+                ("estimate.part1", "float(min(estimate.part0 * M, M * (K / 128) * cdiv(N, 128)) * 4)"),
+                ("estimate.part2", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part3", "tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)"),
+                ("estimate.part4", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
+                ("estimate.part5", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0"),
+                ("estimate.part8", "1.0 * estimate.part5 * estimate.part6 * 4.0"),
+                ("estimate.part9", "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part9 if estimate.part9 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part11", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part12", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "max(min(estimate.part13, tile.m * tile.g * tile.u // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.u)))",
+                ),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.u, min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part14))) * estimate.part15",
+                ),
+                (
+                    "estimate.part17",
+                    "min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * tile.u))",
+                ),
+                ("estimate.part18", "float(estimate.part16 * cdiv(tile.m, estimate.part17))"),
+                ("estimate.part19", "gcd(16, stride2.x_scale, K / 128)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride1.x_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part21", "float(estimate.part15 * cdiv(tile.m, estimate.part17))"),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16)) +"
+                        " (0.0 + (1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part18 +"
+                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * estimate.part21 +"
+                        " estimate.part18 + fitted.nest_registers *"
+                        " float(max(estimate.part16 * cdiv(tile.m, estimate.part17), estimate.part15 *"
+                        " cdiv(tile.m, estimate.part17))))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + float(cdiv(M, tile.m)) * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x_scale == 1"
+                        " else 1.0), estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x_scale)"
+                        " else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
+                        " * (0.0 + 1.0 * estimate.part4 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dw_scale == 1"
+                        " else 1.0), estimate.part5 * (estimate.part4"
+                        " if estimate.part5 >= float(stride2.dw_scale) else 1.0) if stride1.dw_scale == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(M, tile.m), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part14 > 1 else 1"),
+                ("estimate.part27", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
+                ("estimate.part28", "gcd(16, stride2.dw_scale, K / 128)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+                        " if stride2.dw_scale == 1 else 1, tile.u),"
+                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dw_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part30", "min(tile.m, cdiv(gpu.warp_size * estimate.part14, tile.g * tile.u))"),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(M, tile.m)) *"
+                        " (fitted.nest_issue * float(estimate.part16 * cdiv(tile.m, estimate.part17) * 4 +"
+                        " estimate.part15 * cdiv(tile.m, estimate.part17)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.m, estimate.part17),"
+                        " estimate.part13)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part15 * cdiv(tile.m, estimate.part17), estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0) +"
+                        " (0.0 + float(estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part7 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "0.0 + float(cdiv(M, tile.m)) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
                 (
                     "invariance.outgrows_plan",
                     (
                         "cdiv(N, 128) * (K / 128) * M > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) or M * (K / 128) * N > 16 *"
+                        " (K / 128), 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
                         " (K / 128), 262144)"
                     ),
@@ -19018,6 +23314,16 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.i_1 >= 32",
@@ -19089,6 +23395,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -19103,19 +23414,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -19135,7 +23449,10 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
@@ -19144,16 +23461,44 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             sensible=(
-                "tile.u2 <= next_power_of_2(128)",
                 "tile.u <= next_power_of_2(cdiv(N, 128))",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
                 (
-                    "min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) *"
-                    " next_power_of_2(M)) <= launch.elements"
+                    "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) * next_power_of_2(M)) <="
+                    " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -19215,8 +23560,8 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -19225,6 +23570,13 @@ DESCRIPTION = runtime.Description(
                     ("M", "K / 128", "N"),
                     role="scratch",
                     strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
                 ),
                 runtime.Tensor(
                     "x_aligned_product_1",
@@ -19287,6 +23639,13 @@ DESCRIPTION = runtime.Description(
                     ("1", "split.i_1", "K / 128", "M", "N"),
                     role="scratch",
                     exists="config.variant_1 == 'hopper' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
                 ),
             ),
             launches=(
@@ -19560,9 +23919,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_block_hopper",
                     programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -19581,9 +23939,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.i_1",
                         "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.u_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -19596,13 +23960,13 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -19667,6 +24031,68 @@ DESCRIPTION = runtime.Description(
                                 ),
                                 (
                                     "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
                                     " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
                                 ),
                             ),
@@ -19739,6 +24165,68 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "block",
                             when=(
                                 "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -19784,6 +24272,54 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -19805,11 +24341,132 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dw_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_staged_matmuls_looped",
                     programs="tiles(K / 128, tile.g) * tiles(cdiv(N, 128), tile.u)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_scale", "dw_scale", "block"),
+                    tensors=("x_scale", "dw_scale", "block_staged"),
                     scalars=(),
                     values=(
                         "tiles(cdiv(N, 128), tile.u)",
@@ -19819,14 +24476,15 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.g",
                         "tile.u",
+                        (
+                            "0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            " else gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
+                            " if gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged) < 16 else 1"
+                        ),
+                        "divides(tile.u, cdiv(N, 128))",
                         "config.overlap",
                         "tile.m",
-                        "tile.u2",
                         "config.stages",
-                        (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -19838,7 +24496,7 @@ DESCRIPTION = runtime.Description(
             applies=(
                 "not (cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
-                " 262144) or M * (K / 128) * N <= 16 *"
+                " 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
                 " 262144))"
             ),
@@ -19852,12 +24510,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.u2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, 2 * gpu.tile // tile.i)",
+                    (
+                        "fit(128, min(2 * gpu.tile // tile.i, 64)"
+                        " if 640 < 4 * fit(128, 2 * gpu.tile // tile.i) * cdiv(128, fit(128, 2 * gpu.tile // tile.i))"
+                        " else 2 * gpu.tile // tile.i)"
+                    ),
                     alternatives=(
                         "fit(128, min(2 * gpu.tile // tile.i, 256))",
-                        "fit(128, min(2 * gpu.tile // tile.i, 16))",
                         (
-                            "fit(128, min(2 * gpu.tile // tile.i, 64)"
+                            "fit(128, min(min(2 * gpu.tile // tile.i, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.i) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.i)) else 2 * gpu.tile // tile.i, 16))"
+                        ),
+                        (
+                            "fit(128, min(min(2 * gpu.tile // tile.i, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.i) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.i)) else 2 * gpu.tile // tile.i, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile // tile.i) *"
+                            " cdiv(128, fit(128, 2 * gpu.tile // tile.i)) else min(2 * gpu.tile // tile.i, 64)"
                             " if 640 < 4 * fit(128, 2 * gpu.tile // tile.i) *"
                             " cdiv(128, fit(128, 2 * gpu.tile // tile.i)) else 2 * gpu.tile // tile.i)"
                         ),
@@ -20214,7 +24884,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "cdiv(N, 128) * (K / 128) * M > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) or M * (K / 128) * N > 16 *"
+                        " (K / 128), 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
                         " (K / 128), 262144)"
                     ),
@@ -20322,7 +24992,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -20675,13 +25347,13 @@ DESCRIPTION = runtime.Description(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(M, tile.m), 4 * gpu.sms //"
-                        " max(cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g), 1))"
+                        "fit(cdiv(M, tile.m), max(4 * gpu.sms //"
+                        " max(cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms //"
-                            " max(cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g), 1)))"
+                            "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -21339,7 +26011,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -22649,7 +27321,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -23637,7 +28311,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -24753,7 +29427,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -25747,7 +30423,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

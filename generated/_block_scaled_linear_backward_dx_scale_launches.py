@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dx_scale",
-    digest="798bd85c7800",
+    digest="b6f330c1d2a9",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -74,7 +74,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -417,9 +419,12 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(N, 128), tile.u), 4 * gpu.sms // max(cdiv(M * (K / 128), tile.m_g), 1))",
+                    "fit(cdiv(cdiv(N, 128), tile.u), max(4 * gpu.sms // max(cdiv(M * (K / 128), tile.m_g), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(cdiv(N, 128), tile.u), 4 * (4 * gpu.sms // max(cdiv(M * (K / 128), tile.m_g), 1)))",
+                        (
+                            "fit(cdiv(cdiv(N, 128), tile.u), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(M * (K / 128), tile.m_g), 1), 1))"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -1071,7 +1076,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2312,7 +2317,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -3283,7 +3290,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4371,7 +4378,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -5348,7 +5357,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -6438,7 +6447,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -6789,11 +6800,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(N, 128), tile.u), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1))",
+                    (
+                        "fit(cdiv(cdiv(N, 128), tile.u), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1), 1))"
+                    ),
                     alternatives=(
                         (
                             "fit(cdiv(cdiv(N, 128), tile.u), 4 *"
-                            " (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1)))"
+                            " max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -7447,7 +7461,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8730,7 +8744,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -9715,7 +9731,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -10821,7 +10837,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 * gpu.sms"
+                            " else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -11810,7 +11828,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -12873,13 +12891,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_split",
-            digest="712ed477039d",
+            digest="82b629dc16db",
             applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M *"
-                " (K / 128), 262144)"
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
             ),
             preferred=(
-                "M * (K / 128) < 4 * gpu.sms and cdiv(N, 128) > 128"
+                "M * (K / 128) < 4 * gpu.sms and cdiv(N, 128) > 8192"
                 " and not (M * (K / 128) * cdiv(N, 128) > 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                 " or M * (K / 128) * cdiv(N, 128) > 134217728 and K / 128 >= 512)"
@@ -12940,7 +12958,7 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
                         ),
                     ),
                     group="_1",
@@ -12986,7 +13004,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -13005,16 +13023,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -13023,24 +13122,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
                 runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
                 runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
                     "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -13053,13 +13136,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -13080,14 +13165,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13108,14 +13195,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13136,19 +13225,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -13164,19 +13323,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -13192,14 +13421,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -13262,6 +13493,46 @@ DESCRIPTION = runtime.Description(
                         " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                         " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
                         " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
                     ),
                     group="_1",
                 ),
@@ -13361,9 +13632,10 @@ DESCRIPTION = runtime.Description(
                     "grid_1",
                     ("tiles", "persistent", "paired"),
                     (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
                     ),
                     group="_1",
                 ),
@@ -13385,13 +13657,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
                         " min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -13403,7 +13678,10 @@ DESCRIPTION = runtime.Description(
                         " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
                         " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
                         " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
                         " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
                         " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
                         " if config.variant_1 == 'product'"
@@ -13412,8 +13690,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
                 runtime.Knob(
-                    "tile.u2",
+                    "tile.u2_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(128, 2 * gpu.tile)",
                     alternatives=(
@@ -13425,39 +13704,175 @@ DESCRIPTION = runtime.Description(
                             " else 2 * gpu.tile)"
                         ),
                     ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
                 ),
                 runtime.Knob(
                     "tile.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2)",
+                    "fit(cdiv(N, 128), 2 * gpu.tile)",
                     alternatives=(
-                        "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2, gpu.tile // 2 // tile.u2))",
-                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2 // 16)",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 256))",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 16))",
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile, 64"
+                            " if 8 * cdiv(N, 128) >= 448 * cdiv(cdiv(N, 128), 64) else 32"
+                            " if 8 * cdiv(N, 128) >= 224 * cdiv(cdiv(N, 128), 32) else 16)"
+                            " if 5 * cdiv(N, 128) < 4 * fit(cdiv(N, 128), 2 * gpu.tile) *"
+                            " cdiv(cdiv(N, 128), fit(cdiv(N, 128), 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K / 128, 2 * gpu.tile // (tile.u * tile.u2))",
+                    "fit(K / 128, 2 * gpu.tile // tile.u)",
                     alternatives=(
-                        "fit(K / 128, min(2 * gpu.tile // (tile.u * tile.u2), gpu.tile // 2 // (tile.u * tile.u2)))",
-                        "fit(K / 128, 2 * gpu.tile // (tile.u * tile.u2) // 16)",
+                        "fit(K / 128, min(2 * gpu.tile // tile.u, gpu.tile // 2 // tile.u))",
+                        "fit(K / 128, 2 * gpu.tile // tile.u // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(2 * gpu.tile // (tile.g * tile.u * tile.u2), M * cdiv(K / 128, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
+                    "fit(M, min(2 * gpu.tile // (tile.g * tile.u), M * cdiv(K / 128, tile.g) // (2 * gpu.sms)))",
                     alternatives=(
                         (
-                            "fit(M, min(2 * gpu.tile // (tile.g * tile.u * tile.u2), gpu.tile // 2 //"
-                            " (tile.g * tile.u * tile.u2), M * cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
+                            "fit(M, min(2 * gpu.tile // (tile.g * tile.u), gpu.tile // 2 // (tile.g * tile.u), M *"
+                            " cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
                         ),
                         (
-                            "fit(M, 4 * min(2 * gpu.tile // (tile.g * tile.u * tile.u2), M * cdiv(K / 128, tile.g) //"
+                            "fit(M, 4 * min(2 * gpu.tile // (tile.g * tile.u), M * cdiv(K / 128, tile.g) //"
                             " (2 * gpu.sms)))"
                         ),
                     ),
@@ -13465,11 +13880,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(N, 128), tile.u), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1))",
+                    (
+                        "fit(cdiv(cdiv(N, 128), tile.u), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1), 1))"
+                    ),
                     alternatives=(
                         (
                             "fit(cdiv(cdiv(N, 128), tile.u), 4 *"
-                            " (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1)))"
+                            " max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K / 128, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -13491,10 +13909,10 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u *"
-                        " tile.u2 > 16384 * gpu.sms or cdiv(cdiv(cdiv(N, 128), tile.u), split.u) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u * tile.u2"
-                        " <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u >"
+                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, 128), tile.u), split.u) > 2)"
+                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * split.u * tile.m * tile.g * tile.u <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -13528,29 +13946,65 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 *"
-                " max(1.0 - estimate.part2 / max(estimate.part1, 1.0), 0.0) + estimate.part3 +"
-                " (0.0 + float(estimate.part4 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part4 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part35, estimate.part43,"
-                " (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part6) * (0.0 + log2(float(estimate.part23)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part24)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part42 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part43 + estimate.part47)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part51) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part52 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0), 0.0) +"
-                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part66, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part70 * max(estimate.part51 / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part71 + estimate.part74)))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
+                " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) + estimate.part2 +"
+                " (0.0 + float(estimate.part3 * 4) *"
+                " max(1.0 - estimate.part1 / max(float(estimate.part3 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part29, estimate.part36,"
+                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part35 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28)"
+                " + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part29 + estimate.part36 + estimate.part40)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part44) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part59, estimate.part64,"
+                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part63 * max(estimate.part44 / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part64 + estimate.part67))))"
             ),
             terms=(
                 ("aligned.block", "True"),
@@ -13559,6 +14013,12 @@ DESCRIPTION = runtime.Description(
                 ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
                 ("stride1.block", "1 if N > 1 else 0"),
                 ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
                 ("aligned.x_aligned_product_1", "True"),
                 ("bytes.x_aligned_product_1", "1"),
                 ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -13941,10 +14401,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -13990,9 +14487,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow_hopper_1", "0"),
@@ -14028,9 +14532,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14039,11 +14543,12 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14052,7 +14557,55 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -14061,10 +14614,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -14073,352 +14627,505 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("stride3.partial_sum", "M * (K / 128) if split.u > 1 else 0"),
-                ("stride2.partial_sum", "K / 128 if M > 1 else 0"),
-                ("stride1.partial_sum", "1 if K / 128 > 1 else 0"),
-                ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
-                ("estimate.part0", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
-                ("estimate.part1", "float(min(M * (K / 128) * cdiv(N, 128) * 128, M * (K / 128) * N) * 4)"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
                 (
-                    "estimate.part2",
+                    "estimate.part2_split_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part3", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                ("estimate.part4", "split.u * M * (K / 128)"),
-                ("estimate.part5", "tiles(M, tile.m) * tiles(K / 128, tile.g) * tiles(split.u, 1)"),
-                ("estimate.part6", "cdiv(cdiv(cdiv(N, 128), tile.u), split.u)"),
-                ("estimate.part7", "float(estimate.part6 * cdiv(128, tile.u2))"),
-                ("estimate.part8", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part9", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 2.0"),
-                ("estimate.part12", "float(max(K / 128, 1))"),
-                ("estimate.part13", "estimate.part12 / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part14", "1.0 * estimate.part8 * estimate.part9 * estimate.part13 * estimate.part10 * 4.0"),
-                ("estimate.part15", "1.0 * estimate.part9 * estimate.part13 * 4.0"),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
                 (
-                    "estimate.part16",
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
                     (
                         "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
                         " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
                 (
-                    "estimate.part18",
+                    "estimate.part16_split_2",
                     (
-                        "max(min(min(estimate.part16 if gcd(16, stride2.block, stride1.block, M) < 16"
-                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if estimate.part17 < 16 else estimate.part17, 16, 4)"
-                        " if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part16 if gcd(16, stride3.block, stride2.block) < 16"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
                         " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
+                        " else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(estimate.part18, tile.m * tile.g * tile.u * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.u * tile.u2)))",
-                ),
-                (
-                    "estimate.part21",
+                    "estimate.part18_split_2",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g * tile.u"
-                        " * tile.u2)))"
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part19_split_2",
                     (
-                        "max(min(min(estimate.part16 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part16 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
-                    ),
-                ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part19))"),
-                ("estimate.part24", "min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.u2))"),
-                ("estimate.part25", "cdiv(tile.u2, estimate.part23) * cdiv(tile.u, estimate.part24)"),
-                ("estimate.part26", "float(estimate.part25 * estimate.part20 * estimate.part21)"),
-                ("estimate.part27", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part28", "gcd(16, stride2.w_scale, K / 128)"),
-                (
-                    "estimate.part29",
-                    (
-                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, tile.u),"
-                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.w_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(tile.u, estimate.part24) * estimate.part20)"),
-                ("estimate.part31", "cdiv(tile.u, estimate.part24) * estimate.part20 * estimate.part21"),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20 * estimate.part21)) +"
-                        " max(0.0 + (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part25 * estimate.part21) +"
-                        " (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part26 +"
-                        " estimate.part26 + fitted.nest_registers *"
-                        " float(max(estimate.part25 * estimate.part21, estimate.part25 * estimate.part20 *"
-                        " estimate.part21)), 0.0 + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part30 + float(estimate.part31) + fitted.nest_registers * estimate.part30)"
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part20_split_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
                     (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part10 if estimate.part8 >= float(stride2.dy) else 1.0)"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * 2.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part10 if stride3.block == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride3.block) else 1.0)"
-                        " if stride2.block == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part13 if estimate.part8 >= float(stride2.block) else 1.0)"
-                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part6) *"
-                        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w_scale == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part9 if estimate.part13 >= float(stride2.w_scale) else 1.0)"
-                        " if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part13 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part13 *"
-                        " (estimate.part10 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6 * cdiv(128, tile.u2), estimate.part6, 1)))) / fitted.nest_sm_bytes"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "config.stages if estimate.part19 > 1 else 1"),
                 (
-                    "estimate.part37",
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
+                ),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
+                (
+                    "estimate.part31_split_2",
                     (
-                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1"
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
                     ),
                 ),
-                ("estimate.part38", "gcd(16, stride3.partial_sum, stride2.partial_sum, K / 128)"),
                 (
-                    "estimate.part39",
-                    "min(1 if estimate.part38 < 16 else estimate.part38, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part40", "max(min(estimate.part37, tile.m), min(estimate.part39, tile.g))"),
-                ("estimate.part41", "min(tile.u, cdiv(gpu.warp_size * estimate.part19, tile.u2))"),
-                (
-                    "estimate.part42",
+                    "estimate.part32_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
-                        " (fitted.nest_issue * float(estimate.part25 + estimate.part25 * estimate.part20 *"
-                        " estimate.part21 * 4 + estimate.part25 * estimate.part21) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part25 * estimate.part21, estimate.part22))"
-                        " + (0.0 if min(estimate.part22, cdiv(tile.u2 * tile.u * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part19"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part25 * estimate.part21))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part25 * estimate.part20 * estimate.part21, estimate.part18)) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0)))"
-                        " + float(estimate.part6) * (fitted.nest_issue *"
-                        " float(cdiv(tile.u, estimate.part24) + estimate.part31 * 3 + cdiv(tile.u, estimate.part24) *"
-                        " estimate.part20) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.u, estimate.part24) * estimate.part20, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part30)) / 1.0) +"
-                        " (0.0 + float(estimate.part31) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part19)))) +"
-                        " (fitted.nest_across_warps if estimate.part23 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part19)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part21))) / 1.0) +"
-                        " (0.0 + float(estimate.part20 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part24 > estimate.part41 else 0.0)) * 1.0) + 0.0))"
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
                     (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part35_split_2",
                     (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part14), 0.0 *"
-                        " (0.0 + estimate.part15)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
                     ),
                 ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part46",
+                    "estimate.part36_split_2",
                     (
-                        "0.0 + estimate.part7 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + float(estimate.part6) *"
-                        " (1.0 / estimate.part45) + 1.0 * (0.0 / estimate.part45)"
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
                     ),
                 ),
-                ("estimate.part47", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part48", "fit(K / 128, min(4096 // next_power_of_2(split.u), config.merge))"),
-                ("estimate.part49", "fit(M, 4096 // (next_power_of_2(split.u) * estimate.part48))"),
-                ("estimate.part50", "next_power_of_2(split.u) * estimate.part49 * estimate.part48"),
-                ("estimate.part51", "float(fit(8, estimate.part50 // 512))"),
-                ("estimate.part52", "float(min(M * (K / 128) * split.u, estimate.part4) * 4)"),
-                ("estimate.part53", "tiles(M, estimate.part49) * tiles(K / 128, estimate.part48)"),
-                ("estimate.part54", "estimate.part12 / float(cdiv(max(K / 128, 1), estimate.part48))"),
-                ("estimate.part55", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part49))"),
-                ("estimate.part56", "1.0 * estimate.part54 * estimate.part55 * float(max(split.u, 1)) * 4.0"),
                 (
-                    "estimate.part57",
+                    "estimate.part37_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.u) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.u), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.u)),"
-                        " min(estimate.part37, estimate.part49), min(estimate.part39, estimate.part48))"
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
                     ),
                 ),
-                ("estimate.part58", "fit(8, estimate.part50 // 512) * gpu.warp_size"),
-                ("estimate.part59", "max(min(estimate.part57, estimate.part50 // estimate.part58), 1)"),
                 (
-                    "estimate.part60",
+                    "estimate.part38_split_2",
                     (
-                        "cdiv(estimate.part48, min(estimate.part58, cdiv(estimate.part48, estimate.part59))) *"
-                        " cdiv(estimate.part49, min(estimate.part49,"
-                        " cdiv(estimate.part58 * estimate.part59, estimate.part48)))"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part39_split_2",
                     (
-                        "min(next_power_of_2(split.u), cdiv(estimate.part58 * estimate.part59, estimate.part49 *"
-                        " estimate.part48))"
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part62", "estimate.part60 * cdiv(next_power_of_2(split.u), estimate.part61)"),
                 (
-                    "estimate.part63",
+                    "estimate.part40_split_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part62) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part62, estimate.part60))) + 1.0"
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part64", "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part58))"),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part65",
+                    "estimate.part42_split_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.u, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part55 *"
-                        " (float(max(split.u, 1)) if estimate.part55 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part55 if estimate.part54 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part54 *"
-                        " estimate.part55 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part55 if stride2.dx_scale == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part55 if estimate.part54 >= float(stride2.dx_scale) else 1.0)"
-                        " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part58) * 1.0)) / fitted.nest_sm_bytes"
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
                     ),
                 ),
-                ("estimate.part66", "float(cdiv(estimate.part53, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "gcd(16, stride2.dx_scale, K / 128)"),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part68",
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
-                        " if stride2.dx_scale == 1 else 1, estimate.part49),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4) if stride1.dx_scale == 1"
-                        " else 1, estimate.part48))"
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
                     ),
                 ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part69",
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
                     (
-                        "min(next_power_of_2(split.u), cdiv(gpu.warp_size * estimate.part59, estimate.part49 *"
-                        " estimate.part48))"
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part62 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part57)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(estimate.part48 * estimate.part49, estimate.part58)) =="
-                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part60))) / 1.0) +"
-                        " (0.0 + float(estimate.part60) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if estimate.part61 > estimate.part69 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73_split_2",
                     (
-                        "float(cdiv(estimate.part53, gpu.sms) * estimate.part58) * estimate.part70 / rate.lanes /"
-                        " rate.clock"
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part74_split_2",
                     (
-                        "max(float(cdiv(estimate.part53, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part58),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part56), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / estimate.part45)"),
-                ("estimate.part74", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -14447,12 +15154,521 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("stride3.partial_sum", "M * (K / 128) if split.u > 1 else 0"),
+                ("stride2.partial_sum", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum", "1 if K / 128 > 1 else 0"),
+                ("launch.elements", "tile.m * tile.g * tile.u"),
+                ("estimate.part0", "float(M * (K / 128) * cdiv(N, 128) * 4)"),
+                (
+                    "estimate.part1",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part2", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                ("estimate.part3", "split.u * M * (K / 128)"),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(K / 128, tile.g) * tiles(split.u, 1)"),
+                ("estimate.part5", "cdiv(cdiv(cdiv(N, 128), tile.u), split.u)"),
+                ("estimate.part6", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
+                ("estimate.part7", "float(max(K / 128, 1))"),
+                ("estimate.part8", "estimate.part7 / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part8 * estimate.part9 * 4.0"),
+                ("estimate.part11", "1.0 * estimate.part6 * estimate.part8 * 4.0"),
+                ("estimate.part12", "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part12 if estimate.part12 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part14", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part15", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part13 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part13 if estimate.part15 < 16 else estimate.part15, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "max(min(estimate.part16, tile.m * tile.g * tile.u // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part18",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.u)))",
+                ),
+                (
+                    "estimate.part19",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.g * tile.u)))",
+                ),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part17))"),
+                ("estimate.part21", "cdiv(tile.u, estimate.part20) * estimate.part18 * estimate.part19"),
+                ("estimate.part22", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part23", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, tile.u),"
+                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.w_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(tile.u, estimate.part20) * estimate.part18)"),
+                (
+                    "estimate.part26",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part18 * estimate.part19)) +"
+                        " (0.0 + (1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part25 + float(estimate.part21) + fitted.nest_registers *"
+                        " float(max(estimate.part21, cdiv(tile.u, estimate.part20) * estimate.part18)))"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part8 if estimate.part6 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.w_scale == 1"
+                        " else 1.0), estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.w_scale)"
+                        " else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
+                        " * (0.0 + 1.0 * estimate.part8 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part8 * (estimate.part9"
+                        " if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part29", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part28 / rate.clock"),
+                ("estimate.part30", "config.stages if estimate.part17 > 1 else 1"),
+                (
+                    "estimate.part31",
+                    (
+                        "min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"
+                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
+                        " if stride2.partial_sum == 1 else 1"
+                    ),
+                ),
+                ("estimate.part32", "gcd(16, stride3.partial_sum, stride2.partial_sum, K / 128)"),
+                (
+                    "estimate.part33",
+                    "min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride1.partial_sum == 1 else 1",
+                ),
+                ("estimate.part34", "max(min(estimate.part31, tile.m), min(estimate.part33, tile.g))"),
+                (
+                    "estimate.part35",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(estimate.part21 * 4 + cdiv(tile.u, estimate.part20) *"
+                        " estimate.part18) + (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.u, estimate.part20) * estimate.part18,"
+                        " estimate.part24)) + (0.0 if min(estimate.part24,"
+                        " cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18 * estimate.part19))) / 1.0) +"
+                        " (0.0 + float(estimate.part18 * estimate.part19) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.u, estimate.part17)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part35 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30 - 1) * (0.0 + estimate.part10 + estimate.part11), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39",
+                    (
+                        "0.0 + float(estimate.part5) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part38)"
+                    ),
+                ),
+                ("estimate.part40", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "fit(K / 128, min(4096 // next_power_of_2(split.u), config.merge))"),
+                ("estimate.part42", "fit(M, 4096 // (next_power_of_2(split.u) * estimate.part41))"),
+                ("estimate.part43", "next_power_of_2(split.u) * estimate.part42 * estimate.part41"),
+                ("estimate.part44", "float(fit(8, estimate.part43 // 512))"),
+                ("estimate.part45", "float(min(M * (K / 128) * split.u, estimate.part3) * 4)"),
+                ("estimate.part46", "tiles(M, estimate.part42) * tiles(K / 128, estimate.part41)"),
+                ("estimate.part47", "estimate.part7 / float(cdiv(max(K / 128, 1), estimate.part41))"),
+                ("estimate.part48", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part42))"),
+                ("estimate.part49", "1.0 * estimate.part47 * estimate.part48 * float(max(split.u, 1)) * 4.0"),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.u) < 16"
+                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.u), 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.u)),"
+                        " min(estimate.part31, estimate.part42), min(estimate.part33, estimate.part41))"
+                    ),
+                ),
+                ("estimate.part51", "fit(8, estimate.part43 // 512) * gpu.warp_size"),
+                ("estimate.part52", "max(min(estimate.part50, estimate.part43 // estimate.part51), 1)"),
+                (
+                    "estimate.part53",
+                    (
+                        "cdiv(estimate.part41, min(estimate.part51, cdiv(estimate.part41, estimate.part52))) *"
+                        " cdiv(estimate.part42, min(estimate.part42,"
+                        " cdiv(estimate.part51 * estimate.part52, estimate.part41)))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "min(next_power_of_2(split.u), cdiv(estimate.part51 * estimate.part52, estimate.part42 *"
+                        " estimate.part41))"
+                    ),
+                ),
+                ("estimate.part55", "estimate.part53 * cdiv(next_power_of_2(split.u), estimate.part54)"),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part55, estimate.part53))) + 1.0"
+                    ),
+                ),
+                ("estimate.part57", "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part51))"),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.u, 1))"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (float(max(split.u, 1)) if estimate.part48 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part47 *"
+                        " estimate.part48 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part48 if stride2.dx_scale == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 >= float(stride2.dx_scale) else 1.0)"
+                        " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part51) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part58 / rate.clock"),
+                ("estimate.part60", "gcd(16, stride2.dx_scale, K / 128)"),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
+                        " if stride2.dx_scale == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4) if stride1.dx_scale == 1"
+                        " else 1, estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "min(next_power_of_2(split.u), cdiv(gpu.warp_size * estimate.part52, estimate.part42 *"
+                        " estimate.part41))"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part50)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part53, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, cdiv(estimate.part41 * estimate.part42, estimate.part51)) =="
+                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part53))) / 1.0) +"
+                        " (0.0 + float(estimate.part53) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
+                        " (fitted.nest_across_warps if estimate.part54 > estimate.part62 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part51) * estimate.part63 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) / float(estimate.part51),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part38)"),
+                ("estimate.part67", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 (
                     "invariance.outgrows_plan",
                     (
                         "M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) or M * (K / 128) * N > 16 *"
+                        " 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                     ),
                 ),
@@ -14464,6 +15680,16 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, next_power_of_2(split.u)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.i_1 >= 32",
@@ -14535,6 +15761,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -14549,19 +15780,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -14581,7 +15815,10 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
@@ -14590,17 +15827,45 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             sensible=(
-                "tile.u2 <= next_power_of_2(128)",
                 "tile.u <= next_power_of_2(cdiv(N, 128))",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
                 (
-                    "min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) *"
-                    " next_power_of_2(M)) <= launch.elements"
+                    "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) * next_power_of_2(M)) <="
+                    " launch.elements"
                 ),
                 "split.u <= next_power_of_2(cdiv(cdiv(N, 128), tile.u))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -14662,8 +15927,8 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -14672,6 +15937,13 @@ DESCRIPTION = runtime.Description(
                     ("M", "K / 128", "N"),
                     role="scratch",
                     strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
                 ),
                 runtime.Tensor(
                     "x_aligned_product_1",
@@ -14734,6 +16006,13 @@ DESCRIPTION = runtime.Description(
                     ("1", "split.i_1", "K / 128", "M", "N"),
                     role="scratch",
                     exists="config.variant_1 == 'hopper' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
                 ),
                 runtime.Tensor("partial_sum", "f32", ("split.u", "M", "K / 128"), role="scratch"),
             ),
@@ -15008,9 +16287,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_block_hopper",
                     programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -15029,9 +16307,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.i_1",
                         "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.u_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -15044,13 +16328,13 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -15115,6 +16399,68 @@ DESCRIPTION = runtime.Description(
                                 ),
                                 (
                                     "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
                                     " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
                                 ),
                             ),
@@ -15187,6 +16533,68 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "block",
                             when=(
                                 "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -15232,6 +16640,54 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -15253,11 +16709,132 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_staged_matmuls_split_partials",
                     programs="tiles(M, tile.m) * tiles(K / 128, tile.g) * tiles(split.u, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_scale", "block", "partial_sum"),
+                    tensors=("w_scale", "block_staged", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(split.u, 1)",
@@ -15272,12 +16849,13 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.u",
                         "tiles(cdiv(N, 128), tile.u) == split.u",
-                        "tile.u2",
-                        "config.stages",
                         (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                            "0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            " else gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
+                            " if gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged) < 16 else 1"
                         ),
+                        "config.stages",
+                        "divides(tile.u, cdiv(N, 128))",
                     ),
                 ),
                 runtime.Launch(
@@ -15316,2287 +16894,14 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_row",
-            digest="467f9883420f",
+            digest="5b689eb0d853",
             applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M *"
-                " (K / 128), 262144)"
-            ),
-            preferred="False",
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("product", "hopper"),
-                    "'product'",
-                    alternatives=(
-                        (
-                            "'hopper' if gpu.capability == 90"
-                            " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " == 1) and gpu.tma and (1 if not"
-                            " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
-                            " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                            " == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " == 1 else 128) > 0 and describable(K / 128, 128 *"
-                            " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x),"
-                            " bytes.x) and describable(128 if"
-                            " ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " == 1 else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                            " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                            " == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " else stride2.x, bytes.x) and not"
-                            " (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " == 1) and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else aligned.w) and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                            " == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " == 1 else 128) > 0 and describable(K / 128, 128 *"
-                            " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w),"
-                            " bytes.w) and describable(128 if"
-                            " ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                            " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                            " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    (
-                        "'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90"
-                        " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
-                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                        " and (M if stride2.x == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                        " and (N if stride2.w == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                        " else stride2.w, bytes.w) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "('aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given')"
-                            " if config.variant_1 == 'product' else 'aligned'"
-                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
-                            " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
-                            " and (M if stride2.x == 1 else 128) > 0"
-                            " and describable(K / 128, 128 * stride1.x, bytes.x)"
-                            " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
-                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
-                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
-                            " and (N if stride2.w == 1 else 128) > 0"
-                            " and describable(K / 128, 128 * stride1.w, bytes.w)"
-                            " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
-                            " else stride2.w, bytes.w) else 'aligned'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
-                    (
-                        "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
-                        " else fit(max(launch.height_hopper_1, 8), 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(launch.height_product_1, 64), 16) if config.variant_1 == 'product'"
-                            " else fit(max(launch.height_hopper_1, 8), 128 if launch.height_hopper_1 > 512 else 64)"
-                        ),
-                        (
-                            "max(fit(launch.height_product_1,"
-                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
-                            " 16) if config.variant_1 == 'product' else fit(max(launch.height_hopper_1, 8), 256)"
-                        ),
-                        (
-                            "max(fit(launch.height_product_1,"
-                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
-                            " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("group_1", (1, 4, 8, 16), "8", group="_1"),
-                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
-                runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
-                    (
-                        "max(fit(fit(launch.width_product_1,"
-                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
-                        " and not launch.needs_work_product_1 else 16384) // launch.accumulators_product_1 //"
-                        " tile.m_1, 256 if tile.m_1 > 32 else 64)), 3 * launch.batches_product_1 *"
-                        " cdiv(launch.height_product_1, tile.m_1) * launch.width_product_1 // (2 * gpu.sms)),"
-                        " min(fit(launch.width_product_1,"
-                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
-                        " and not launch.needs_work_product_1 else 16384) // launch.accumulators_product_1 //"
-                        " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
-                        " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
-                        " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
-                        " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
-                        " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                        " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
-                        " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
-                        " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                        " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
-                        " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                        " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
-                    ),
-                    alternatives=(
-                        (
-                            "max(fit(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
-                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64))),"
-                            " min(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
-                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
-                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
-                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
-                        ),
-                        (
-                            "max(fit(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
-                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 2),"
-                            " min(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
-                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
-                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
-                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
-                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
-                            " min(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
-                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
-                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
-                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
-                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
-                            " min(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
-                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
-                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
-                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
-                        ),
-                        (
-                            "max(fit(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
-                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
-                            " min(fit(launch.width_product_1,"
-                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
-                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
-                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
-                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
-                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
-                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
-                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width_hopper_1 -"
-                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (2, 4, 8),
-                    (
-                        "(8 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >"
-                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
-                        " or launch.accumulators_product_1 * tile.m_1 * tile.u_1 > 16384"
-                        " or launch.is_narrow_product_1 and tile.m_1 > 64 else 4)"
-                        " if config.variant_1 == 'product' else 2"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "swap_1",
-                    ("no", "yes"),
-                    (
-                        "('yes' if gpu.capability == 90 and tile.u_1 >= 64 and tile.m_1 < 64 else 'no')"
-                        " if config.variant_1 == 'product' else 'yes' if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else 'no'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "pingpong_1",
-                    ("no", "yes"),
-                    (
-                        "'no' if config.variant_1 == 'product' else 'yes'"
-                        " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
-                        " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
-                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
-                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.i_1",
-                    (16, 32, 64, 128, 256, 512),
-                    (
-                        "max(fit(launch.length_product_1,"
-                        " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
-                        " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
-                        " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
-                        " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
-                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
-                        " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))), 32)"
-                        " if config.variant_1 == 'product'"
-                        " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
-                        " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
-                        " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.i_1",
-                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
-                    (
-                        "max(fit(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
-                        " min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
-                        " fit(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
-                        " min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
-                        " int(int(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >="
-                        " 3)) if min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16"
-                        " else 1) if config.variant_1 == 'product' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'product'"
-                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
-                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
-                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
-                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
-                            " 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
-                            " min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
-                            " fit(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
-                            " min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
-                            " int(int(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
-                            " if min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
-                            " if config.variant_1 == 'product'"
-                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
-                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
-                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
-                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
-                            " 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
-                            " min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
-                            " fit(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
-                            " min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
-                            " int(int(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
-                            " if min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
-                            " if config.variant_1 == 'product'"
-                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
-                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
-                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
-                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
-                            " 16 else 1)"
-                        ),
-                        (
-                            "max(fit(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
-                            " min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
-                            " fit(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
-                            " min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
-                            " int(int(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
-                            " if min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
-                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
-                            " if config.variant_1 == 'product'"
-                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
-                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
-                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
-                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
-                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
-                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
-                            " 16 else 1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "grid_1",
-                    ("tiles", "persistent", "paired"),
-                    (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "pieces_1",
-                    (1, 2, 4),
-                    (
-                        "(fit(tile.u_1 // 16, min(launch.registers_product_1 // 32, 4))"
-                        " if not (launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
-                        " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                        " and describable(M, stride3.block, bytes.block) or aligned.block"
-                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
-                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
-                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
-                        " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
-                        " if config.variant_1 == 'product'"
-                        " else min(1 if (hopper.room_hopper_1 - 128 *"
-                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
-                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
-                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
-                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
-                        " min((hopper.room_hopper_1 - 128 *"
-                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5, 6, 7, 8),
-                    (
-                        "max(min((gpu.shared_bytes // (2 if 2 *"
-                        " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
-                        " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
-                        " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
-                        " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
-                        " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
-                        " if config.variant_1 == 'product'"
-                        " else max((hopper.room_hopper_1 - launch.result_bytes_hopper_1) //"
-                        " launch.stage_bytes_hopper_1, 2)"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.u2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                        " next_power_of_2(cdiv(N, 128)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                            " // next_power_of_2(cdiv(N, 128)), 256))"
-                        ),
-                        (
-                            "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                            " // next_power_of_2(cdiv(N, 128)), 16))"
-                        ),
-                        (
-                            "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                            " // next_power_of_2(cdiv(N, 128)), 64)"
-                            " if 640 < 4 * fit(128, min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                            " next_power_of_2(cdiv(N, 128))) *"
-                            " cdiv(128, fit(128, min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                            " next_power_of_2(cdiv(N, 128))))"
-                            " else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                            " next_power_of_2(cdiv(N, 128)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(K / 128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                        " // (next_power_of_2(cdiv(N, 128)) * tile.u2), K / 128 * M // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(K / 128, min(min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                            " (next_power_of_2(cdiv(N, 128)) * tile.u2), gpu.tile // 2 //"
-                            " (next_power_of_2(cdiv(N, 128)) * tile.u2), K / 128 * M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(K / 128, min(min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                            " (next_power_of_2(cdiv(N, 128)) * tile.u2), K / 128 * M // (2 * gpu.sms)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                        " (tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2), M * cdiv(K / 128, tile.g) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                            " // (tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2), gpu.tile // 2 //"
-                            " (tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2), M * cdiv(K / 128, tile.g) //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, 4 * min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 //"
-                            " (2 * gpu.sms))) // (tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2), M *"
-                            " cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
-                        " next_power_of_2(cdiv(N, 128)) * tile.u2 > 16384 * gpu.sms or cdiv(128, tile.u2) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
-                        " next_power_of_2(cdiv(N, 128)) * tile.u2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped(estimate.gemm.turns_product_1 * estimate.gemm.tile_product_1 / rate.clock,"
-                " fitted.gemm_memory * (0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 *"
-                " float(min(K / 128 * N * 128, N * K)) + 1.0 * float(M * (K / 128) * N * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.i_1 * launch.batches_product_1 * launch.height_product_1 * launch.width_product_1) /"
-                " rate.l2 if split.i_1 > 1 else 0.0) if config.variant_1 == 'product'"
-                " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
-                " / rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " (fitted.gemm_launch_cycles / rate.clock +"
-                " overlapped((fitted.gemm_hopper_start_cycles +"
-                " (estimate.gemm.turns_hopper_1 - fitted.gemm_hopper_idle *"
-                " (estimate.gemm.turns_hopper_1 - estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))) *"
-                " estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory *"
-                " (0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(K / 128 * N * 128, N * K)) +"
-                " 1.0 * float(M * (K / 128) * N * 4)) / rate.memory)) +"
-                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
-                " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
-                " rate.l2 if split.i_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * cdiv(N, 128) * 128, M * N) * 2) + estimate.part0"
-                " * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
-                " estimate.part1 + (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part28, estimate.part34,"
-                " (estimate.part35 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part17)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part33 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part27) +"
-                " max(estimate.part35 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part28 + estimate.part34 + estimate.part37)))"
-            ),
-            terms=(
-                ("aligned.block", "True"),
-                ("bytes.block", "4"),
-                ("stride3.block", "K / 128 * cdiv(N, 16) * 16 if M > 1 else 0"),
-                ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
-                ("stride1.block", "1 if N > 1 else 0"),
-                ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
-                ("aligned.x_aligned_product_1", "True"),
-                ("bytes.x_aligned_product_1", "1"),
-                ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_product_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_product_1", "True"),
-                ("bytes.w_aligned_product_1", "1"),
-                ("stride2.w_aligned_product_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_product_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_product_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_product_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_product_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_product_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_product_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_product_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_product_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_product_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.tma_product_1", "config.loads_1 == 'tma'"),
-                ("launch.swap_product_1", "config.swap_1 == 'yes'"),
-                (
-                    "launch.resident_product_1",
-                    "0 if config.grid_1 == 'tiles' else 1 if config.grid_1 == 'persistent' else 2",
-                ),
-                ("launch.height_product_1", "M"),
-                ("launch.width_product_1", "N"),
-                ("launch.length_product_1", "128"),
-                ("launch.batches_product_1", "K / 128"),
-                ("launch.bytes_product_1", "1"),
-                ("launch.needs_work_product_1", "False"),
-                (
-                    "launch.is_narrow_product_1",
-                    (
-                        "not (gpu.tma and operands.aligned.x_product_1"
-                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride1.x_product_1) == 1"
-                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
-                        " and describable(128 if operands.stride2.x_product_1 == 1"
-                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0)) and 128 == launch.length_product_1"
-                        " or not (gpu.tma and operands.aligned.w_product_1"
-                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride1.w_product_1) == 1"
-                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
-                        " and describable(128 if operands.stride2.w_product_1 == 1"
-                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0)) and 128 == launch.length_product_1"
-                    ),
-                ),
-                ("launch.accumulators_product_1", "1"),
-                (
-                    "launch.registers_product_1",
-                    "launch.accumulators_product_1 * tile.m_1 * tile.u_1 // (config.warps_1 * gpu.warp_size)",
-                ),
-                ("launch.tiles_product_1", "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"),
-                ("launch.steps_product_1", "cdiv(launch.length_product_1, tile.i_1)"),
-                ("launch.first_tile_product_1", "0"),
-                ("launch.column_tiles_product_1", "tiles(launch.width_product_1, tile.u_1)"),
-                ("launch.stage_bytes_product_1", "max((tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8) // 8, 1)"),
-                ("launch.result_bytes_product_1", "4 * tile.m_1 * tile.u_1 // config.pieces_1"),
-                (
-                    "launch.other_bytes_product_1",
-                    "2048 + (launch.result_bytes_product_1 if launch.resident_product_1 else 0)",
-                ),
-                (
-                    "launch.shared_bytes_product_1",
-                    (
-                        "max(config.stages_1 * launch.stage_bytes_product_1 + launch.other_bytes_product_1,"
-                        " launch.result_bytes_product_1)"
-                    ),
-                ),
-                ("estimate.gemm.tiles_product_1", "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"),
-                (
-                    "estimate.gemm.turns_product_1",
-                    "ceil(estimate.gemm.tiles_product_1 * float(split.i_1) / float(gpu.sms))",
-                ),
-                (
-                    "estimate.gemm.registers_product_1",
-                    (
-                        "float(launch.registers_product_1 + 56) +"
-                        " float(3 * (tile.m_1 * tile.i_1 *"
-                        " (0 if launch.tma_product_1 and operands.aligned.x_product_1"
-                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride1.x_product_1) == 1"
-                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
-                        " and describable(128 if operands.stride2.x_product_1 == 1"
-                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) else 1) + tile.u_1 * tile.i_1 *"
-                        " (0 if launch.tma_product_1 and operands.aligned.w_product_1"
-                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride1.w_product_1) == 1"
-                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
-                        " and describable(128 if operands.stride2.w_product_1 == 1"
-                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0) else 1))) / float(config.warps_1 * gpu.warp_size)"
-                    ),
-                ),
-                (
-                    "estimate.gemm.occupancy_product_1",
-                    (
-                        "estimate.gemm.turns_product_1 / ceil(estimate.gemm.turns_product_1 /"
-                        " (float(launch.resident_product_1) if launch.resident_product_1 > 0"
-                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_1),"
-                        " rate.registers / (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.gemm.registers_product_1, 255.0))), 1.0))))"
-                    ),
-                ),
-                ("estimate.gemm.steps_product_1", "cdiv(cdiv(128, tile.i_1), split.i_1)"),
-                (
-                    "estimate.gemm.multiplying_product_1",
-                    (
-                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-                        " (0.0 + float(tile.u_1 if launch.swap_product_1 else tile.m_1) *"
-                        " ((float(max(tile.m_1 if launch.swap_product_1"
-                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_product_1 else tile.u_1) // 2))"
-                        " if (tile.u_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
-                        " else 1.5 * float(tile.m_1 if launch.swap_product_1 else tile.u_1))"
-                        " if gpu.capability >= 90 else float(tile.m_1 if launch.swap_product_1 else tile.u_1)) *"
-                        " (float(tile.i_1) / rate.mma))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.narrow_product_1",
-                    (
-                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-                        " (0.0 + float(tile.m_1 * tile.i_1) *"
-                        " (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride1.x_product_1) == 1"
-                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
-                        " and describable(128 if operands.stride2.x_product_1 == 1"
-                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if operands.stride1.x_product_1 == 1 else 16"
-                        " if operands.stride2.x_product_1 == 1 else 1)) + float(tile.u_1 * tile.i_1) *"
-                        " (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
-                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride1.w_product_1) == 1"
-                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
-                        " and describable(128 if operands.stride2.w_product_1 == 1"
-                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(16 if operands.stride1.w_product_1 == 1 else 16"
-                        " if operands.stride2.w_product_1 == 1 else 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.loading_product_1",
-                    (
-                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-                        " (fitted.gemm_load * (float((tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8) // 8) +"
-                        " fitted.gemm_zero_fill * float(max(tile.m_1 - M, 0) * tile.i_1 if launch.tma_product_1"
-                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_product_1"
-                    ),
-                ),
-                (
-                    "estimate.gemm.computing_product_1",
-                    (
-                        "(0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
-                        " (0.0 + float(tile.m_1 * tile.i_1) *"
-                        " (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
-                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride1.x_product_1) == 1"
-                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
-                        " and describable(128 if operands.stride2.x_product_1 == 1"
-                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                        " else operands.stride2.x_product_1, bytes.x) else fitted.gemm_address) +"
-                        " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1"
-                        " and operands.aligned.w_product_1"
-                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride1.w_product_1) == 1"
-                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
-                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
-                        " and describable(128 if operands.stride2.w_product_1 == 1"
-                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                        " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
-                        " (0.0 + float(tile.m_1 * tile.i_1) * 0.0 + float(tile.u_1 * tile.i_1) * 0.0) +"
-                        " float(tile.m_1 * tile.u_1) * (float((launch.accumulators_product_1 - 1) * tile.i_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.gemm.fetching_product_1",
-                    (
-                        "estimate.gemm.steps_product_1 * fitted.gemm_latency_cycles /"
-                        " (estimate.gemm.occupancy_product_1 * float(max(config.stages_1 - 1, 1)))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile_product_1",
-                    (
-                        "(overlapped(estimate.gemm.multiplying_product_1 + estimate.gemm.computing_product_1,"
-                        " estimate.gemm.loading_product_1, estimate.gemm.fetching_product_1) +"
-                        " (fitted.gemm_sum_wait_cycles * float(cdiv(cdiv(128, tile.i_1), split.i_1) *"
-                        " cdiv(tile.i_1, 128) if launch.accumulators_product_1 > 1 else 0) + 0.0 *"
-                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
-                        " (estimate.gemm.computing_product_1 + estimate.gemm.narrow_product_1)) /"
-                        " estimate.gemm.occupancy_product_1) *"
-                        " (1.0 + 0.01 * max(estimate.gemm.registers_product_1 - 255.0, 0.0)) +"
-                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0 and split.i_1 == 1"
-                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy_product_1 +"
-                        " float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
-                        " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                        " and describable(M, stride3.block, bytes.block) or aligned.block"
-                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
-                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
-                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_memory", "1.17"),
-                ("fitted.gemm_merge_cycles", "1520.0"),
-                ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_narrow_cycles", "0.0906"),
-                ("fitted.gemm_sector_cycles", "0.575"),
-                ("fitted.gemm_load", "0.337"),
-                ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_address", "0.188"),
-                ("fitted.gemm_latency_cycles", "1410.0"),
-                ("fitted.gemm_sum_wait_cycles", "133.0"),
-                ("fitted.gemm_mask_wait_cycles", "2000.0"),
-                ("fitted.gemm_stalls", "0.994"),
-                ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_tile_cycles", "2410.0"),
-                ("fitted.gemm_store", "0.0384"),
-                ("aligned.x_aligned_hopper_1", "True"),
-                ("bytes.x_aligned_hopper_1", "1"),
-                ("stride2.x_aligned_hopper_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_hopper_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_hopper_1", "True"),
-                ("bytes.w_aligned_hopper_1", "1"),
-                ("stride2.w_aligned_hopper_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_hopper_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_hopper_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_hopper_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_hopper_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_hopper_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_hopper_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_hopper_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_hopper_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_hopper_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("launch.swap_hopper_1", "config.swap_1 == 'yes'"),
-                ("launch.resident_hopper_1", "2 if config.grid_1 == 'paired' else 1"),
-                ("launch.height_hopper_1", "M"),
-                ("launch.width_hopper_1", "N"),
-                ("launch.length_hopper_1", "128"),
-                ("launch.batches_hopper_1", "K / 128"),
-                ("launch.bytes_hopper_1", "1"),
-                ("launch.tiles_hopper_1", "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"),
-                ("launch.steps_hopper_1", "cdiv(launch.length_hopper_1, tile.i_1)"),
-                ("launch.column_tiles_hopper_1", "tiles(launch.width_hopper_1, tile.u_1)"),
-                (
-                    "hopper.main_hopper_1",
-                    (
-                        "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
-                    ),
-                ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
-                (
-                    "hopper.is_eager_hopper_1",
-                    (
-                        "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
-                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 + config.unroll_1 *"
-                        " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
-                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2) <= 192"
-                    ),
-                ),
-                (
-                    "hopper.registers_hopper_1",
-                    (
-                        "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
-                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2"
-                    ),
-                ),
-                ("launch.stage_bytes_hopper_1", "tile.m_1 * tile.i_1 + tile.u_1 * tile.i_1"),
-                (
-                    "hopper.room_hopper_1",
-                    "gpu.shared_bytes // launch.resident_hopper_1 - (3072 + 1024 * (launch.resident_hopper_1 - 1))",
-                ),
-                (
-                    "launch.result_bytes_hopper_1",
-                    (
-                        "128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4"
-                    ),
-                ),
-                ("estimate.gemm.tiles_hopper_1", "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"),
-                (
-                    "estimate.gemm.turns_hopper_1",
-                    "ceil(estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))",
-                ),
-                (
-                    "estimate.gemm.occupancy_hopper_1",
-                    "min(estimate.gemm.turns_hopper_1, float(launch.resident_hopper_1))",
-                ),
-                ("estimate.gemm.steps_hopper_1", "cdiv(cdiv(128, tile.i_1), split.i_1)"),
-                (
-                    "estimate.gemm.multiplying_hopper_1",
-                    (
-                        "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
-                    ),
-                ),
-                ("estimate.gemm.narrow_hopper_1", "0"),
-                (
-                    "estimate.gemm.loading_hopper_1",
-                    (
-                        "estimate.gemm.steps_hopper_1 * (fitted.gemm_hopper_word_row * 0.0 +"
-                        " fitted.gemm_hopper_zero_fill * float(max(tile.m_1 - M, 0)) * float(tile.i_1) *"
-                        " float(launch.bytes_hopper_1) + fitted.gemm_hopper_load * float(launch.stage_bytes_hopper_1)"
-                        " * min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
-                        " rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m_1 * tile.i_1) *"
-                        " float(launch.bytes_hopper_1) * 0.0 + fitted.gemm_hopper_gather * float(tile.u_1 * tile.i_1)"
-                        " * float(launch.bytes_hopper_1) * 0.0))"
-                    ),
-                ),
-                ("estimate.gemm.computing_hopper_1", "estimate.gemm.steps_hopper_1 * 0.0 + 0.0"),
-                (
-                    "estimate.gemm.fetching_hopper_1",
-                    (
-                        "estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_latency_cycles /"
-                        " (estimate.gemm.occupancy_hopper_1 * float(config.stages_1 - 1))"
-                    ),
-                ),
-                (
-                    "estimate.gemm.tile_hopper_1",
-                    (
-                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
-                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
-                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
-                        " (0.0 + estimate.gemm.steps_hopper_1 *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
-                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
-                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                        " and describable(M, stride3.block, bytes.block) or aligned.block"
-                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
-                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
-                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
-                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                        " and describable(M, stride3.block, bytes.block) or aligned.block"
-                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
-                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
-                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
-                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
-                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
-                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
-                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
-                        " (0.0 + estimate.gemm.steps_hopper_1 *"
-                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
-                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
-                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                        " and describable(M, stride3.block, bytes.block) or aligned.block"
-                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
-                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
-                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
-                    ),
-                ),
-                ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
-                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements", "tile.m * tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2"),
-                ("estimate.part0", "float(min(M * (K / 128) * cdiv(N, 128) * 128, M * (K / 128) * N) * 4)"),
-                ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(K / 128, tile.g)"),
-                ("estimate.part3", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part4", "float(max(cdiv(N, 128), 1))"),
-                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part6", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
-                ("estimate.part7", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part8", "1.0 * estimate.part3 * estimate.part4 * estimate.part7 * estimate.part5 * 4.0"),
-                ("estimate.part9", "1.0 * estimate.part4 * estimate.part7 * 4.0"),
-                ("estimate.part10", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part11", "gcd(16, stride2.w_scale, K / 128)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(1 if estimate.part10 < 16 else estimate.part10, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, next_power_of_2(cdiv(N, 128))),"
-                        " min(min(1 if estimate.part11 < 16 else estimate.part11, 16, 4) if stride1.w_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
-                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride3.block, stride1.block, K / 128)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.block, stride1.block, M) < 16"
-                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if estimate.part14 < 16 else estimate.part14, 16, 4)"
-                        " if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part13 if gcd(16, stride3.block, stride2.block) < 16"
-                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part15, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(next_power_of_2(cdiv(N, 128)), cdiv(config.warps * gpu.warp_size * estimate.part16, tile.u2))",
-                ),
-                ("estimate.part18", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part17)"),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part16,"
-                        " next_power_of_2(cdiv(N, 128)) * tile.u2)))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.g *"
-                        " next_power_of_2(cdiv(N, 128)) * tile.u2)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part16))"),
-                ("estimate.part23", "cdiv(tile.u2, estimate.part22) * estimate.part18 * estimate.part20"),
-                (
-                    "estimate.part24",
-                    "cdiv(tile.u2, estimate.part22) * estimate.part18 * estimate.part19 * estimate.part20",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part18 * estimate.part19, estimate.part19 * estimate.part20))) +"
-                        " (0.0 + (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + float(estimate.part24) + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part24)))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    "min(min(estimate.part25, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "(0.0 + float(cdiv(128, tile.u2)) *"
-                        " (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part5 if estimate.part3 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
-                        " else 1.0) * 2.0)) * fitted.nest_l1_hit / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.block == 1"
-                        " else 1.0), estimate.part7 * (estimate.part5 if estimate.part7 >= float(stride3.block)"
-                        " else 1.0) if stride2.block == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part7 if estimate.part3 >= float(stride2.block) else 1.0)"
-                        " if stride1.block == 1 else 1.0) * 4.0)) * fitted.nest_l1_hit / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part9 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.w_scale == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.w_scale) else 1.0)"
-                        " if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part7 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dx_scale == 1"
-                        " else 1.0), estimate.part7 * (estimate.part5"
-                        " if estimate.part7 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - estimate.part26) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(128, tile.u2), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part28", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part27 / rate.clock"),
-                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
-                ("estimate.part30", "gcd(16, stride2.dx_scale, K / 128)"),
-                (
-                    "estimate.part31",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
-                        " if stride2.dx_scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.dx_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    "min(next_power_of_2(cdiv(N, 128)), cdiv(gpu.warp_size * estimate.part16, tile.u2))",
-                ),
-                (
-                    "estimate.part33",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.u2, estimate.part22) * estimate.part18 +"
-                        " estimate.part24 * 4 + estimate.part23) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.u2 * next_power_of_2(cdiv(N, 128)) * tile.m,"
-                        " config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part24, estimate.part15)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part18 * estimate.part19 * estimate.part20 * 3 +"
-                        " estimate.part18 + estimate.part18 * estimate.part19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part12))"
-                        " + (0.0 if min(estimate.part12, cdiv(next_power_of_2(cdiv(N, 128)) * tile.g, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18 * estimate.part19))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part16)))) +"
-                        " (fitted.nest_across_warps if estimate.part22 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part16)) else 0.0)) * 1.0 +"
-                        " float(estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part32 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part26, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part6 + estimate.part8), 0.0 *"
-                        " (0.0 + estimate.part9)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + float(cdiv(128, tile.u2)) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                (
-                    "invariance.outgrows_plan",
-                    (
-                        "M * (K / 128) * cdiv(N, 128) > 16 *"
-                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) or M * (K / 128) * N > 16 *"
-                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
-                    ),
-                ),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
-                "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
-                "config.variant_1 != 'product' or tile.i_1 >= 32",
-                "config.variant_1 != 'product' or gpu.tma or not launch.tma_product_1",
-                "config.variant_1 != 'product' or tile.u_1 >= 16 * config.pieces_1",
-                "config.variant_1 != 'product' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'product' or tile.m_1 == 16 or tile.m_1 == 32 or tile.m_1 == 64"
-                    " or tile.m_1 == 128 or tile.m_1 == 256"
-                ),
-                (
-                    "config.variant_1 != 'product' or tile.u_1 == 16 or tile.u_1 == 32 or tile.u_1 == 64"
-                    " or tile.u_1 == 128 or tile.u_1 == 256"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or gpu.capability == 90"
-                    " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
-                    " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
-                    " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                    " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                    " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                    " else 128) > 0 and describable(K / 128, 128 *"
-                    " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x),"
-                    " bytes.x) and describable(128 if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                    " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
-                    " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
-                    " else (cdiv(K, 16) * 16 if M > 1 else 0)"
-                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
-                    " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
-                    " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                    " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
-                    " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                    " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                    " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                    " else 128) > 0 and describable(K / 128, 128 *"
-                    " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w),"
-                    " bytes.w) and describable(128 if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                    " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
-                    " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
-                    " else (cdiv(K, 16) * 16 if N > 1 else 0)"
-                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or config.stages_1 * launch.stage_bytes_hopper_1 +"
-                    " launch.result_bytes_hopper_1 <= hopper.room_hopper_1"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                    " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 256 or config.pingpong_1 == 'yes'"
-                    " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
-                ),
-                "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
-                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
-                (
-                    "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
-                    " (80 if launch.resident_hopper_1 > 1 else 208)"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
-                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
-                ),
-                "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
-                "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
-                (
-                    "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
-                    " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or gpu.capability == 90"
-                    " and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and gpu.tma"
-                    " and operands.aligned.x_hopper_1 and"
-                    " (operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
-                    " else operands.stride1.x_hopper_1) == 1"
-                    " and (M if operands.stride2.x_hopper_1 == 1 else 128) > 0"
-                    " and describable(K / 128, 128 * operands.stride1.x_hopper_1, bytes.x)"
-                    " and describable(128 if operands.stride2.x_hopper_1 == 1 else M, operands.stride1.x_hopper_1"
-                    " if operands.stride2.x_hopper_1 == 1 else operands.stride2.x_hopper_1, bytes.x)"
-                    " and not (gpu.tma and operands.stride2.w_hopper_1 == 1) and operands.aligned.w_hopper_1"
-                    " and (operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
-                    " else operands.stride1.w_hopper_1) == 1"
-                    " and (N if operands.stride2.w_hopper_1 == 1 else 128) > 0"
-                    " and describable(K / 128, 128 * operands.stride1.w_hopper_1, bytes.w)"
-                    " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
-                    " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
-                ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
-                "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                (
-                    "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
-                    " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
-                    " or config.stages_1 == 7 or config.stages_1 == 8"
-                ),
-            ),
-            sensible=(
-                "tile.u2 <= next_power_of_2(128)",
-                "tile.g <= next_power_of_2(K / 128)",
-                "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(128) * next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
-                "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
-                "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
-                (
-                    "config.variant_1 != 'product' or tile.u_1 >= min(next_power_of_2(launch.width_product_1), 64)"
-                    " or launch.tiles_product_1 <= 8 * gpu.sms"
-                ),
-                "config.variant_1 != 'product' or tile.i_1 <= max(next_power_of_2(launch.length_product_1), 32)",
-                (
-                    "config.variant_1 != 'product' or tile.i_1 * launch.bytes_product_1 >="
-                    " min(64, launch.length_product_1)"
-                ),
-                (
-                    "config.variant_1 != 'product' or split.i_1 == 1 or split.i_1 <= launch.steps_product_1 // 2"
-                    " and split.i_1 * launch.tiles_product_1 <= 8 * gpu.sms"
-                ),
-                "config.variant_1 != 'product' or config.warps_1 == 4 or launch.registers_product_1 >= 4",
-                "config.variant_1 != 'product' or launch.registers_product_1 <= 128 * launch.accumulators_product_1",
-                (
-                    "config.variant_1 != 'product' or not launch.resident_product_1"
-                    " or launch.resident_product_1 * gpu.sms < split.i_1 * launch.tiles_product_1"
-                ),
-                (
-                    "config.variant_1 != 'product' or config.pieces_1 == 1 or split.i_1 == 1"
-                    " and tile.m_1 * tile.u_1 >= 8192 * config.pieces_1"
-                ),
-                (
-                    "config.variant_1 != 'product' or launch.resident_product_1 * launch.shared_bytes_product_1 <="
-                    " gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'product' or config.stages_1 >= min(launch.steps_product_1, 2)",
-                (
-                    "config.variant_1 != 'product' or config.group_1 == 8"
-                    " or tiles(M, tile.m_1) > max(config.group_1 // 2, 4)"
-                ),
-                (
-                    "config.variant_1 != 'product' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'product' or config.unroll_1 == 1",
-                "config.variant_1 != 'product' or config.pingpong_1 == 'no'",
-                (
-                    "config.variant_1 != 'hopper' or tile.m_1 < 2 *"
-                    " max(launch.height_hopper_1, 8 if launch.swap_hopper_1 else 128)"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >="
-                    " min(launch.height_hopper_1 if launch.swap_hopper_1 else launch.width_hopper_1, 64)"
-                    " or launch.tiles_hopper_1 <= 2 * gpu.sms"
-                ),
-                (
-                    "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
-                    " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
-                ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
-                (
-                    "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
-                "config.variant_1 != 'hopper' or config.warps_1 == 2",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "block",
-                    "f32",
-                    ("M", "K / 128", "N"),
-                    role="scratch",
-                    strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "x_aligned_product_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'product' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_product_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'product' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_product_1",
-                    "f32",
-                    ("1", "split.i_1", "K / 128", "M", "N"),
-                    role="scratch",
-                    exists="config.variant_1 == 'product' and split.i_1 > 1",
-                ),
-                runtime.Tensor(
-                    "x_aligned_hopper_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_hopper_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_hopper_1",
-                    "f32",
-                    ("1", "split.i_1", "K / 128", "M", "N"),
-                    role="scratch",
-                    exists="config.variant_1 == 'hopper' and split.i_1 > 1",
-                ),
-            ),
-            launches=(
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'product' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_product_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_product_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'product' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_product_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_product_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_product_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_product_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product",
-                    programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_product_1,"
-                        " launch.resident_product_1 * gpu.sms) if launch.resident_product_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_product_1)"
-                        " if config.variant_1 == 'product' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x_aligned_product_1", "w_aligned_product_1", "partial_product_1", "block"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K / 128",
-                        "split.i_1",
-                        "tiles(M, tile.m_1)",
-                        "tiles(N, tile.u_1)",
-                        "M",
-                        "dtype(call.int)",
-                        "'early' if config.overlap_1 == 'late' and split.i_1 > 1 else config.overlap_1",
-                        "launch.resident_product_1 > 0",
-                        "split.i_1 > 1",
-                        "launch.resident_product_1 > 0 and split.i_1 == 1",
-                        "config.group_1",
-                        "launch.tma_product_1 and not (launch.tma_product_1 and operands.stride2.x_product_1 == 1)",
-                        "tile.m_1",
-                        "tile.u_1",
-                        "divides(tile.u_1, N)",
-                        "launch.swap_product_1",
-                        "tile.i_1",
-                        "config.stages_1",
-                        "divides(tile.i_1, 128)",
-                        "launch.tma_product_1 and operands.stride2.x_product_1 == 1",
-                        (
-                            "gcd(16, 128, operands.stride2.x_product_1, operands.stride2.w_product_1)"
-                            " if gcd(16, 128, operands.stride2.x_product_1, operands.stride2.w_product_1) < 16 else 1"
-                        ),
-                        "launch.tma_product_1 and operands.stride2.w_product_1 == 1",
-                        "config.pieces_1",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned_product_1",
-                            when=(
-                                "launch.tma_product_1 and operands.aligned.x_product_1"
-                                " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                                " else operands.stride1.x_product_1) == 1"
-                                " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
-                                " and describable(128 if operands.stride2.x_product_1 == 1"
-                                " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                                " else operands.stride2.x_product_1, bytes.x)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x_product_1 == 1 else M",
-                                "M if operands.stride2.x_product_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x_product_1",
-                                (
-                                    "operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
-                                    " else operands.stride2.x_product_1"
-                                ),
-                                (
-                                    "operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
-                                    " else operands.stride1.x_product_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                "tile.i_1 if operands.stride2.x_product_1 == 1 else tile.m_1",
-                                "tile.m_1 if operands.stride2.x_product_1 == 1 else tile.i_1",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned_product_1",
-                            when=(
-                                "launch.tma_product_1 and operands.aligned.w_product_1"
-                                " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                                " else operands.stride1.w_product_1) == 1"
-                                " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
-                                " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
-                                " and describable(128 if operands.stride2.w_product_1 == 1"
-                                " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                                " else operands.stride2.w_product_1, bytes.w)"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w_product_1 == 1 else N",
-                                "N if operands.stride2.w_product_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w_product_1",
-                                (
-                                    "operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
-                                    " else operands.stride2.w_product_1"
-                                ),
-                                (
-                                    "operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
-                                    " else operands.stride1.w_product_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                "tile.i_1 if operands.stride2.w_product_1 == 1 else tile.u_1",
-                                "tile.u_1 if operands.stride2.w_product_1 == 1 else tile.i_1",
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "block",
-                            when=(
-                                "launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
-                                " and stride1.block == 1 and N > 0"
-                                " and describable(K / 128, stride2.block, bytes.block)"
-                                " and describable(M, stride3.block, bytes.block)"
-                            ),
-                            shape=("K / 128", "M", "N"),
-                            strides=("stride2.block", "stride3.block", "stride1.block"),
-                            block=("1", "tile.m_1", "tile.u_1 // config.pieces_1"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("num_stages", "config.stages_1"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product_merge",
-                    programs=(
-                        "K / 128 * tiles(M, 4) * tiles(N, fit(launch.width_product_1, 128))"
-                        " if config.variant_1 == 'product' and split.i_1 > 1 else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("partial_product_1", "block"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width_product_1, 128))", "M", "split.i_1",
-                        "dtype(call.int)", "config.overlap_1", "4", "fit(launch.width_product_1, 128)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_hopper_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_hopper_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_product_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_hopper_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_hopper_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_hopper_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_hopper_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_hopper",
-                    programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
-                        " if config.variant_1 == 'hopper' else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x_aligned_hopper_1", "w_aligned_hopper_1", "partial_hopper_1", "block"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "K / 128",
-                        "split.i_1",
-                        "tiles(M, tile.m_1)",
-                        "tiles(N, tile.u_1)",
-                        "M",
-                        "config.stages_1",
-                        "launch.swap_hopper_1",
-                        "tile.m_1",
-                        "hopper.main_hopper_1",
-                        "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
-                        "tile.i_1",
-                        "gpu.tma and operands.stride2.x_hopper_1 == 1",
-                        "tile.u_1",
-                        "gpu.tma and operands.stride2.w_hopper_1 == 1",
-                        "config.pingpong_1 == 'yes'",
-                        "'early' if config.overlap_1 == 'late' and split.i_1 > 1 else config.overlap_1",
-                        "104 if launch.resident_hopper_1 > 1 else 232",
-                        "dtype(call.int)",
-                        "split.i_1 > 1",
-                        "config.group_1",
-                        "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1)",
-                        "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
-                        "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
-                        "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
-                        (
-                            "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
-                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
-                        ),
-                        "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned_hopper_1",
-                            when=(
-                                "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if not launch.swap_hopper_1"
-                                " else hopper.main_hopper_1) > 0"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
-                                "M if operands.stride2.x_hopper_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x_hopper_1",
-                                (
-                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
-                                    " else operands.stride2.x_hopper_1"
-                                ),
-                                (
-                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
-                                    " else operands.stride1.x_hopper_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1"
-                                    " else (tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                                    " if not launch.swap_hopper_1 else hopper.main_hopper_1"
-                                ),
-                                (
-                                    "((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                                    " if not launch.swap_hopper_1 else hopper.main_hopper_1)"
-                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned_hopper_1",
-                            when="(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
-                                "M if operands.stride2.x_hopper_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.x_hopper_1",
-                                (
-                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
-                                    " else operands.stride2.x_hopper_1"
-                                ),
-                                (
-                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
-                                    " else operands.stride1.x_hopper_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
-                                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                                ),
-                                (
-                                    "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
-                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned_hopper_1",
-                            when=(
-                                "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
-                                " else hopper.main_hopper_1) > 0"
-                            ),
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
-                                "N if operands.stride2.w_hopper_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w_hopper_1",
-                                (
-                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
-                                    " else operands.stride2.w_hopper_1"
-                                ),
-                                (
-                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
-                                    " else operands.stride1.w_hopper_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1"
-                                    " else (tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                                    " if launch.swap_hopper_1 else hopper.main_hopper_1"
-                                ),
-                                (
-                                    "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
-                                    " else hopper.main_hopper_1) if operands.stride2.w_hopper_1 == 1 else tile.i_1"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned_hopper_1",
-                            when="(0 if launch.swap_hopper_1 else hopper.rest_hopper_1) > 0",
-                            shape=(
-                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
-                                "N if operands.stride2.w_hopper_1 == 1 else 128",
-                            ),
-                            strides=(
-                                "128 * operands.stride1.w_hopper_1",
-                                (
-                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
-                                    " else operands.stride2.w_hopper_1"
-                                ),
-                                (
-                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
-                                    " else operands.stride1.w_hopper_1"
-                                ),
-                            ),
-                            block=(
-                                "1",
-                                (
-                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
-                                    " else hopper.rest_hopper_1"
-                                ),
-                                (
-                                    "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
-                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "block",
-                            when=(
-                                "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                " > 0 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
-                                " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                                " and describable(M, stride3.block, bytes.block)"
-                            ),
-                            shape=("K / 128", "M", "N"),
-                            strides=("stride2.block", "stride3.block", "stride1.block"),
-                            block=(
-                                "1",
-                                (
-                                    "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                    " if launch.swap_hopper_1 else 64"
-                                ),
-                                (
-                                    "64 if launch.swap_hopper_1 else"
-                                    " min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "block",
-                            when=(
-                                "split.i_1 == 1 and min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                " > 0 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
-                                " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
-                                " and describable(M, stride3.block, bytes.block)"
-                            ),
-                            shape=("K / 128", "M", "N"),
-                            strides=("stride2.block", "stride3.block", "stride1.block"),
-                            block=(
-                                "1",
-                                (
-                                    "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                    " if launch.swap_hopper_1 else 64"
-                                ),
-                                (
-                                    "64 if launch.swap_hopper_1 else"
-                                    " min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
-                                ),
-                            ),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_block_hopper_merge",
-                    programs=(
-                        "K / 128 * tiles(M, 4) * tiles(N, fit(launch.width_hopper_1, 128))"
-                        " if config.variant_1 == 'hopper' and split.i_1 > 1 else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("partial_hopper_1", "block"),
-                    scalars=(),
-                    values=(
-                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width_hopper_1, 128))", "M", "split.i_1",
-                        "dtype(call.int)", "config.overlap_1", "4", "fit(launch.width_hopper_1, 128)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_staged_matmuls_row",
-                    programs="tiles(M, tile.m) * tiles(K / 128, tile.g)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_scale", "dx_scale", "block"),
-                    scalars=(),
-                    values=(
-                        "tiles(K / 128, tile.g)",
-                        "K",
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "next_power_of_2(cdiv(N, 128))",
-                        "divides(next_power_of_2(cdiv(N, 128)), cdiv(N, 128))",
-                        "config.overlap",
-                        "tile.u2",
-                        "config.stages",
-                        (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
-                        ),
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="staged_matmuls_looped",
-            digest="28a4a5fc4148",
-            applies=(
-                "M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M *"
-                " (K / 128), 262144)"
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
             ),
             preferred=(
-                "not (M * (K / 128) * cdiv(N, 128) > 16 *"
+                "next_power_of_2(cdiv(N, 128)) <= 16384"
+                " and not (M * (K / 128) * cdiv(N, 128) > 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                 " or M * (K / 128) * cdiv(N, 128) > 134217728 and K / 128 >= 512)"
             ),
@@ -17656,7 +16961,7 @@ DESCRIPTION = runtime.Description(
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
                             " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
                             " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
                         ),
                     ),
                     group="_1",
@@ -17702,7 +17007,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -17721,16 +17026,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -17739,24 +17125,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
                 runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
                 runtime.Knob(
-                    "loads_1",
-                    ("pointers", "tma"),
-                    (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
-                        " or not (operands.aligned.x_product_1"
-                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
-                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
-                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
-                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
-                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
-                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
-                        " if config.variant_1 == 'product' else 'pointers'"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
                     "tile.u_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -17769,13 +17139,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -17796,14 +17168,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17824,14 +17198,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17852,19 +17228,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -17880,19 +17326,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -17908,14 +17424,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -17978,6 +17496,46 @@ DESCRIPTION = runtime.Description(
                         " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                         " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
                         " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
                     ),
                     group="_1",
                 ),
@@ -18077,9 +17635,10 @@ DESCRIPTION = runtime.Description(
                     "grid_1",
                     ("tiles", "persistent", "paired"),
                     (
-                        "('persistent' if (1 if split.i_1 * launch.tiles_product_1 > gpu.sms"
-                        " and launch.tma_product_1 and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0)"
-                        " else 'tiles') if config.variant_1 == 'product' else 'persistent'"
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
                     ),
                     group="_1",
                 ),
@@ -18101,13 +17660,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
                         " min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
-                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -18119,7 +17681,10 @@ DESCRIPTION = runtime.Description(
                         " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
                         " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
                         " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
-                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms else 3"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
                         " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
                         " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
                         " if config.variant_1 == 'product'"
@@ -18128,48 +17693,168 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
                 runtime.Knob(
-                    "tile.u2",
+                    "tile.u2_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))))",
+                    "fit(128, 2 * gpu.tile)",
                     alternatives=(
-                        "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)), 256))",
-                        "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)), 16))",
+                        "fit(128, min(2 * gpu.tile, 256))",
+                        "fit(128, min(2 * gpu.tile, 16))",
                         (
-                            "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)), 64)"
-                            " if 640 < 4 * fit(128, min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))) *"
-                            " cdiv(128, fit(128, min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))))"
+                            "fit(128, min(2 * gpu.tile, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
                         ),
                     ),
+                    group="_2",
                 ),
                 runtime.Knob(
-                    "tile.u",
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(N, 128), 1 if cdiv(N, 128) <= 9"
-                        " else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) // tile.u2)"
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
                     ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
                 ),
                 runtime.Knob(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(K / 128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                        " // (tile.u * tile.u2), K / 128 * M // (2 * gpu.sms)))"
+                        "fit(K / 128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms))) //"
+                        " next_power_of_2(cdiv(N, 128)))"
                     ),
                     alternatives=(
                         (
-                            "fit(K / 128, min(min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) // (tile.u * tile.u2),"
-                            " gpu.tile // 2 // (tile.u * tile.u2), K / 128 * M // (2 * gpu.sms)))"
+                            "fit(K / 128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms)))"
+                            " // next_power_of_2(cdiv(N, 128)), gpu.tile // 2 // next_power_of_2(cdiv(N, 128))))"
                         ),
                         (
-                            "fit(K / 128, min(min(gpu.tile,"
-                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) // (tile.u * tile.u2), K"
-                            " / 128 * M // (2 * gpu.sms)) // 16)"
+                            "fit(K / 128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms))) //"
+                            " next_power_of_2(cdiv(N, 128)) // 16)"
                         ),
                     ),
                 ),
@@ -18177,19 +17862,18 @@ DESCRIPTION = runtime.Description(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(M, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms))) //"
-                        " (tile.g * tile.u * tile.u2), M * cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
+                        "fit(M, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms))) //"
+                        " (tile.g * next_power_of_2(cdiv(N, 128))))"
                     ),
                     alternatives=(
                         (
-                            "fit(M, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 // (2 * gpu.sms)))"
-                            " // (tile.g * tile.u * tile.u2), gpu.tile // 2 // (tile.g * tile.u * tile.u2), M *"
-                            " cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
+                            "fit(M, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(cdiv(N, 128))), gpu.tile // 2 //"
+                            " (tile.g * next_power_of_2(cdiv(N, 128)))))"
                         ),
                         (
-                            "fit(M, 4 * min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 //"
-                            " (2 * gpu.sms))) // (tile.g * tile.u * tile.u2), M * cdiv(K / 128, tile.g) //"
-                            " (2 * gpu.sms)))"
+                            "fit(M, 4 * (min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(cdiv(N, 128)))))"
                         ),
                     ),
                 ),
@@ -18198,22 +17882,37 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
+                        "fit(32, launch.elements // 1024)",
                         (
-                            "max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
-                            " fit(16, launch.elements // 256))"
+                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
                         ),
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(M * (K / 128) * 4) <= rate.l2_bytes else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u * tile.u2 >"
-                        " 16384 * gpu.sms or cdiv(cdiv(N, 128), tile.u) > 2)"
-                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u * tile.u2 <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
+                        " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
+                        " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
+                        " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
+                        " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
+                        " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
+                        " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
@@ -18247,18 +17946,55 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * cdiv(N, 128) * 128, M * N) * 2) + estimate.part0"
-                " * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
-                " estimate.part1 + (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part31, estimate.part38,"
-                " (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part19)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
-                " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part38 + estimate.part41)))"
+                " estimate.part1 + (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part25, estimate.part29,"
+                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part15))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part28 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part29 + estimate.part32))))"
             ),
             terms=(
                 ("aligned.block", "True"),
@@ -18267,6 +18003,12 @@ DESCRIPTION = runtime.Description(
                 ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
                 ("stride1.block", "1 if N > 1 else 0"),
                 ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
                 ("aligned.x_aligned_product_1", "True"),
                 ("bytes.x_aligned_product_1", "1"),
                 ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
@@ -18649,10 +18391,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.u_1)"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -18698,9 +18477,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow_hopper_1", "0"),
@@ -18736,9 +18522,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18747,11 +18533,12 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18760,7 +18547,55 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -18769,10 +18604,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.i_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
                         " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
@@ -18781,239 +18617,515 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
-                ("estimate.part0", "float(min(M * (K / 128) * cdiv(N, 128) * 128, M * (K / 128) * N) * 4)"),
-                ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                ("estimate.part2", "tiles(M, tile.m) * tiles(K / 128, tile.g)"),
-                ("estimate.part3", "cdiv(cdiv(N, 128), tile.u) * cdiv(128, tile.u2)"),
-                ("estimate.part4", "128.0 / float(cdiv(128, tile.u2))"),
-                ("estimate.part5", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 2.0"),
-                ("estimate.part8", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
-                ("estimate.part9", "1.0 * estimate.part4 * estimate.part5 * estimate.part8 * estimate.part6 * 4.0"),
-                ("estimate.part10", "float(cdiv(cdiv(N, 128), tile.u))"),
-                ("estimate.part11", "1.0 * estimate.part5 * estimate.part8 * 4.0"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
                 (
-                    "estimate.part12",
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
+                (
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
                     (
                         "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
                         " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
                 (
-                    "estimate.part14",
+                    "estimate.part16_split_2",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.block, stride1.block, M) < 16"
-                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 4)"
-                        " if stride2.block == 1 else 1, tile.g),"
-                        " min(min(estimate.part12 if gcd(16, stride3.block, stride2.block) < 16"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
                         " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
-                        " else 1, tile.u2))"
+                        " else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(estimate.part14, tile.m * tile.g * tile.u * tile.u2 //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.u * tile.u2)))",
-                ),
-                (
-                    "estimate.part17",
+                    "estimate.part18_split_2",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.g * tile.u"
-                        " * tile.u2)))"
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19_split_2",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride1.dy, M) < 16"
-                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if gcd(16, stride2.dy) < 16"
-                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2))"
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.u2, estimate.part15))"),
-                ("estimate.part20", "min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.u2))"),
-                ("estimate.part21", "cdiv(tile.u2, estimate.part19) * cdiv(tile.u, estimate.part20)"),
-                ("estimate.part22", "float(estimate.part21 * estimate.part16 * estimate.part17)"),
-                ("estimate.part23", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part24", "gcd(16, stride2.w_scale, K / 128)"),
                 (
-                    "estimate.part25",
+                    "estimate.part20_split_2",
                     (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, tile.u),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.w_scale == 1"
-                        " else 1, tile.g))"
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
                     ),
                 ),
-                ("estimate.part26", "float(cdiv(tile.u, estimate.part20) * estimate.part16)"),
-                ("estimate.part27", "cdiv(tile.u, estimate.part20) * estimate.part16 * estimate.part17"),
                 (
-                    "estimate.part28",
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16 * estimate.part17)) +"
-                        " max(0.0 + (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21 * estimate.part17) +"
-                        " (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
-                        " estimate.part22 + fitted.nest_registers *"
-                        " float(max(estimate.part21 * estimate.part17, estimate.part21 * estimate.part16 *"
-                        " estimate.part17)), 0.0 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part26 + float(estimate.part27) + fitted.nest_registers * estimate.part26)"
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
                     (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * 2.0)) * fitted.nest_l1_hit / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.block == 1"
-                        " else 1.0), estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride3.block)"
-                        " else 1.0) if stride2.block == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part8 if estimate.part4 >= float(stride2.block) else 1.0)"
-                        " if stride1.block == 1 else 1.0) * 4.0)) * fitted.nest_l1_hit / 1.0) + estimate.part10 *"
-                        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.w_scale == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part5 if estimate.part8 >= float(stride2.w_scale) else 1.0)"
-                        " if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
-                        " * (0.0 + 1.0 * estimate.part8 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx_scale == 1"
-                        " else 1.0), estimate.part8 * (estimate.part6"
-                        " if estimate.part8 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(cdiv(N, 128), tile.u), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part31", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part30 / rate.clock"),
-                (
-                    "estimate.part32",
-                    (
-                        "float(cdiv(N, 128) if tile.u == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) <= 16"
-                        " and cdiv(N, 128) <= 9 else 1)"
-                    ),
-                ),
-                ("estimate.part33", "config.stages if estimate.part15 > 1 else 1"),
-                ("estimate.part34", "gcd(16, stride2.dx_scale, K / 128)"),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
-                        " if stride2.dx_scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride1.dx_scale == 1"
-                        " else 1, tile.g))"
-                    ),
-                ),
-                ("estimate.part36", "min(tile.u, cdiv(gpu.warp_size * estimate.part15, tile.u2))"),
-                (
-                    "estimate.part37",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(estimate.part21 + estimate.part21 * estimate.part16 *"
-                        " estimate.part17 * 4 + estimate.part21 * estimate.part17) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part17, estimate.part18))"
-                        " + (0.0 if min(estimate.part18, cdiv(tile.u2 * tile.u * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part21 * estimate.part17))) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part21 * estimate.part16 * estimate.part17, estimate.part14)) / 1.0) +"
-                        " 0.0 + (fitted.nest_step / estimate.part32 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) + estimate.part10 *"
-                        " (fitted.nest_issue * float(cdiv(tile.u, estimate.part20) + estimate.part27 * 3 +"
-                        " cdiv(tile.u, estimate.part20) * estimate.part16) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.u, estimate.part20) * estimate.part16,"
-                        " estimate.part25)) + (0.0 if min(estimate.part25,"
-                        " cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part26)) / 1.0) +"
-                        " (0.0 + float(estimate.part27) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u2, estimate.part15)))) +"
-                        " (fitted.nest_across_warps if estimate.part19 >"
-                        " min(gpu.warp_size, cdiv(tile.u2, estimate.part15)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / estimate.part32 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16 * estimate.part17))) / 1.0) +"
-                        " (0.0 + float(estimate.part16 * estimate.part17) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part36)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part36 else 0.0)) * 1.0) + 0.0))"
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part26_split_2",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
                     (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part33 - 1) * (0.0 + estimate.part7 + estimate.part9), 0.0 *"
-                        " (0.0 + estimate.part11)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
+                ),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
+                (
+                    "estimate.part31_split_2",
                     (
-                        "0.0 + float(estimate.part3) * (1.0 /"
-                        " (estimate.part32 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) +"
-                        " estimate.part10 * (1.0 / (estimate.part32 * (1.0 + fitted.nest_pipelined * 0.0))) + 1.0 *"
-                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
                     ),
                 ),
-                ("estimate.part41", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part32_split_2",
+                    (
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
+                    (
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
+                    ),
+                ),
+                (
+                    "estimate.part36_split_2",
+                    (
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
+                    ),
+                ),
+                (
+                    "estimate.part38_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39_split_2",
+                    (
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40_split_2",
+                    (
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42_split_2",
+                    (
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
+                    ),
+                ),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
+                    (
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
+                    ),
+                ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
+                (
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_split_2",
+                    (
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
@@ -19032,12 +19144,402 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements", "tile.m * tile.g * next_power_of_2(cdiv(N, 128))"),
+                ("estimate.part0", "float(M * (K / 128) * cdiv(N, 128) * 4)"),
+                ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                ("estimate.part2", "tiles(M, tile.m) * tiles(K / 128, tile.g)"),
+                ("estimate.part3", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part4", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
+                ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * 4.0"),
+                ("estimate.part8", "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part8 if estimate.part8 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part10", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part11", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part9 if estimate.part11 < 16 else estimate.part11, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, next_power_of_2(cdiv(N, 128))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(estimate.part12, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part15", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part14)"),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14,"
+                        " next_power_of_2(cdiv(N, 128)))))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part13) * estimate.part13,"
+                        " min(config.warps * gpu.warp_size, estimate.part15)) * estimate.part16"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g *"
+                        " next_power_of_2(cdiv(N, 128)))))"
+                    ),
+                ),
+                ("estimate.part19", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part20", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, next_power_of_2(cdiv(N, 128))),"
+                        " min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride1.w_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part18) +"
+                        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part17 * estimate.part18, estimate.part17,"
+                        " estimate.part16 * estimate.part18))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.w_scale == 1"
+                        " else 1.0), estimate.part4 * (estimate.part3 if estimate.part4 >= float(stride2.w_scale)"
+                        " else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part4 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dx_scale == 1"
+                        " else 1.0), estimate.part4 * (estimate.part5"
+                        " if estimate.part4 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "gcd(16, stride2.dx_scale, K / 128)"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
+                        " if stride2.dx_scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dx_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17 * estimate.part18 * 4 + estimate.part17) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part12))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(cdiv(N, 128)) * tile.g, config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part18, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16 * estimate.part18))) / 1.0) +"
+                        " (0.0 + float(estimate.part16 * estimate.part18) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part15))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part15) >"
+                        " min(gpu.warp_size, estimate.part15) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 + estimate.part7), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part32", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "invariance.outgrows_plan",
                     (
                         "M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) or M * (K / 128) * N > 16 *"
+                        " 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                     ),
                 ),
@@ -19049,6 +19551,16 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.i_1 >= 32",
@@ -19120,6 +19632,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -19134,19 +19651,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4 >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -19166,7 +19686,10 @@ DESCRIPTION = runtime.Description(
                     " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
-                "config.variant_1 != 'hopper' or tile.i_1 == 64 or tile.i_1 == 128 or tile.i_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
@@ -19175,16 +19698,40 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             sensible=(
-                "tile.u2 <= next_power_of_2(128)",
-                "tile.u <= next_power_of_2(cdiv(N, 128))",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
-                (
-                    "min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) *"
-                    " next_power_of_2(M)) <= launch.elements"
-                ),
+                "min(64, next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -19246,8 +19793,8 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
-                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -19256,6 +19803,13 @@ DESCRIPTION = runtime.Description(
                     ("M", "K / 128", "N"),
                     role="scratch",
                     strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
                 ),
                 runtime.Tensor(
                     "x_aligned_product_1",
@@ -19318,6 +19872,13 @@ DESCRIPTION = runtime.Description(
                     ("1", "split.i_1", "K / 128", "M", "N"),
                     role="scratch",
                     exists="config.variant_1 == 'hopper' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
                 ),
             ),
             launches=(
@@ -19591,9 +20152,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_block_hopper",
                     programs=(
-                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -19612,9 +20172,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.i_1",
                         "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.u_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -19627,13 +20193,13 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.unroll_1",
-                        "config.pieces_1",
-                        "divides(tile.u_1, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -19698,6 +20264,68 @@ DESCRIPTION = runtime.Description(
                                 ),
                                 (
                                     "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
                                     " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
                                 ),
                             ),
@@ -19770,6 +20398,68 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "block",
                             when=(
                                 "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -19815,6 +20505,54 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -19836,11 +20574,3972 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_staged_matmuls_row",
+                    programs="tiles(M, tile.m) * tiles(K / 128, tile.g)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w_scale", "dx_scale", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(K / 128, tile.g)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "next_power_of_2(cdiv(N, 128))",
+                        (
+                            "0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            " else gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
+                            " if gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(cdiv(N, 128), 1),"
+                            " cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                            " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                            " else next_power_of_2(cdiv(N, 128))) *"
+                            " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                            " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                            " else next_power_of_2(cdiv(N, 128))), cdiv(N, 128))"
+                        ),
+                        (
+                            "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
+                            " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
+                            " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                            " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                            " else next_power_of_2(cdiv(N, 128))) -"
+                            " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                            " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                            " else next_power_of_2(cdiv(N, 128)))"
+                        ),
+                        (
+                            "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
+                            " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
+                            " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                            " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                            " else next_power_of_2(cdiv(N, 128)))"
+                        ),
+                        "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="staged_matmuls_looped",
+            digest="c8e273f5a9cc",
+            applies=(
+                "M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
+            ),
+            preferred=(
+                "cdiv(N, 128) > 8192 and not (M * (K / 128) * cdiv(N, 128) > 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
+                " or M * (K / 128) * cdiv(N, 128) > 134217728 and K / 128 >= 512)"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "variant_1",
+                    ("product", "hopper"),
+                    "'product'",
+                    alternatives=(
+                        (
+                            "'hopper' if gpu.capability == 90"
+                            " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " == 1) and gpu.tma and (1 if not"
+                            " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x)"
+                            " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                            " == 1 and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " == 1 else 128) > 0 and describable(K / 128, 128 *"
+                            " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x),"
+                            " bytes.x) and describable(128 if"
+                            " ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " == 1 else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                            " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                            " == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " else stride2.x, bytes.x) and not"
+                            " (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " == 1) and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                            " else aligned.w) and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                            " == 1 and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " == 1 else 128) > 0 and describable(K / 128, 128 *"
+                            " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w),"
+                            " bytes.w) and describable(128 if"
+                            " ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " == 1 else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                            " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                            " == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                            " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                            " else stride2.w, bytes.w) and M > 64 and K / 128 * M * N > 24576 * gpu.sms else 'product'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands_1",
+                    ("given", "aligned"),
+                    (
+                        "'given' if config.variant_1 == 'product' else 'given' if gpu.capability == 90"
+                        " and not (gpu.tma and stride2.x == 1) and gpu.tma and aligned.x"
+                        " and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                        " and (M if stride2.x == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * stride1.x, bytes.x)"
+                        " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                        " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
+                        " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                        " and (N if stride2.w == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * stride1.w, bytes.w)"
+                        " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                        " else stride2.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "('aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given')"
+                            " if config.variant_1 == 'product' else 'aligned'"
+                            " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and not (gpu.tma and stride2.x == 1) and gpu.tma"
+                            " and aligned.x and (stride2.x if stride2.x == 1 else stride1.x) == 1"
+                            " and (M if stride2.x == 1 else 128) > 0"
+                            " and describable(K / 128, 128 * stride1.x, bytes.x)"
+                            " and describable(128 if stride2.x == 1 else M, stride1.x if stride2.x == 1"
+                            " else stride2.x, bytes.x) and not (gpu.tma and stride2.w == 1) and aligned.w"
+                            " and (stride2.w if stride2.w == 1 else stride1.w) == 1"
+                            " and (N if stride2.w == 1 else 128) > 0"
+                            " and describable(K / 128, 128 * stride1.w, bytes.w)"
+                            " and describable(128 if stride2.w == 1 else N, stride1.w if stride2.w == 1"
+                            " else stride2.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.m_1",
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
+                    (
+                        "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
+                        " else fit(max(launch.height_hopper_1, 8), 128)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(launch.height_product_1, 64), 16) if config.variant_1 == 'product'"
+                            " else fit(max(launch.height_hopper_1, 8), 128 if launch.height_hopper_1 > 512 else 64)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product' else fit(max(launch.height_hopper_1, 8), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("group_1", (1, 4, 8, 16), "8", group="_1"),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob("unroll_1", (1, 2), "1", group="_1"),
+                runtime.Knob(
+                    "tile.u_1",
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
+                    (
+                        "max(fit(fit(launch.width_product_1,"
+                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
+                        " and not launch.needs_work_product_1 else 16384) // launch.accumulators_product_1 //"
+                        " tile.m_1, 256 if tile.m_1 > 32 else 64)), 3 * launch.batches_product_1 *"
+                        " cdiv(launch.height_product_1, tile.m_1) * launch.width_product_1 // (2 * gpu.sms)),"
+                        " min(fit(launch.width_product_1,"
+                        " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
+                        " and not launch.needs_work_product_1 else 16384) // launch.accumulators_product_1 //"
+                        " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
+                        " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
+                        " if config.variant_1 == 'product'"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
+                        " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
+                        " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                        " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                        " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
+                        " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
+                        " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                        " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64))),"
+                            " min(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
+                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 2),"
+                            " min(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
+                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
+                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
+                        ),
+                        (
+                            "max(fit(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)),"
+                            " fit(launch.width_product_1, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)) // 4),"
+                            " min(fit(launch.width_product_1,"
+                            " min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                            " and not launch.is_narrow_product_1 and not launch.needs_work_product_1 else 16384) //"
+                            " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
+                            " if tile.m_1 > 64 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
+                            " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width_hopper_1 -"
+                            " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8),
+                    (
+                        "(8 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch.accumulators_product_1 * tile.m_1 * tile.u_1 > 16384"
+                        " or launch.is_narrow_product_1 and tile.m_1 > 64 else 4)"
+                        " if config.variant_1 == 'product' else 2"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "swap_1",
+                    ("no", "yes"),
+                    (
+                        "('yes' if gpu.capability == 90 and tile.u_1 >= 64 and tile.m_1 < 64 else 'no')"
+                        " if config.variant_1 == 'product' else 'yes' if not (tile.m_1 == 128 or tile.m_1 == 256)"
+                        " else 'no'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "pingpong_1",
+                    ("no", "yes"),
+                    (
+                        "'no' if config.variant_1 == 'product' else 'yes'"
+                        " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
+                        " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.i_1",
+                    (16, 32, 64, 128, 256, 512),
+                    (
+                        "max(fit(launch.length_product_1,"
+                        " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                        " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                        " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                        " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                        " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))), 32)"
+                        " if config.variant_1 == 'product'"
+                        " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                        " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                    ),
+                    alternatives=(
+                        (
+                            "(256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                            " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2"
+                            " and tile.m_1 == 16 and tile.u_1 == 64 and launch.length_product_1 >= 2048"
+                            " else max(fit(launch.length_product_1,"
+                            " min(min((128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1, 32"
+                            " if tile.m_1 * tile.u_1 >= 8192 else 64) if launch.is_narrow_product_1"
+                            " else (128 if tile.m_1 * tile.u_1 * max(launch.bytes_product_1 // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x_product_1 == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes_product_1,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.m_1 + tile.u_1) * launch.bytes_product_1))),"
+                            " 32)) if config.variant_1 == 'product'"
+                            " else (2 if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) *"
+                            " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)) <= 32"
+                            " and launch.length_hopper_1 >= 512 else 1) * 128 // launch.bytes_hopper_1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256"
+                        " or not (operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) and operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0))) else 'pointers')"
+                        " if config.variant_1 == 'product' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "split.i_1",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    (
+                        "max(fit(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
+                        " min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
+                        " int(int(min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >="
+                        " 3)) if min(gpu.sms // max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16"
+                        " else 1) if config.variant_1 == 'product' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'product'"
+                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
+                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
+                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
+                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
+                            " 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
+                            " min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
+                            " fit(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
+                            " min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
+                            " int(int(min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
+                            " if min((2 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
+                            " if config.variant_1 == 'product'"
+                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
+                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
+                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
+                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
+                            " 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
+                            " min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
+                            " fit(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
+                            " min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
+                            " int(int(min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
+                            " if min((4 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
+                            " if config.variant_1 == 'product'"
+                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
+                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
+                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
+                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
+                            " 16 else 1)"
+                        ),
+                        (
+                            "max(fit(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64),"
+                            " min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64)), 3 *"
+                            " fit(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3,"
+                            " min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) // 3) *"
+                            " int(int(min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) >= 3))"
+                            " if min((8 if launch.stage_bytes_product_1 <= 16384 else 1) * gpu.sms //"
+                            " max(launch.tiles_product_1, 1), launch.steps_product_1 // 4, 64) < 16 else 1)"
+                            " if config.variant_1 == 'product'"
+                            " else max(fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2,"
+                            " 64), min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) // 3) *"
+                            " int(int(min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) >="
+                            " 3)) if min(gpu.sms // max(launch.tiles_hopper_1, 1), launch.steps_hopper_1 // 2, 64) <"
+                            " 16 else 1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "grid_1",
+                    ("tiles", "persistent", "paired"),
+                    (
+                        "('persistent' if (1 if (split.i_1 * launch.tiles_product_1 > gpu.sms"
+                        " or tile.m_1 * tile.u_1 >= 32768 and split.i_1 == 1) and launch.tma_product_1"
+                        " and config.warps_1 == 8 and not launch.is_narrow_product_1 else 0) else 'tiles')"
+                        " if config.variant_1 == 'product' else 'persistent'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "pieces_1",
+                    (1, 2, 4),
+                    (
+                        "(fit(tile.u_1 // 16, min(launch.registers_product_1 // 32, 4))"
+                        " if not (launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
+                        " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
+                        " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
+                        " if config.variant_1 == 'product'"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5, launch.steps_hopper_1 + 1) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5, launch.steps_hopper_1 + 1) else 4,"
+                        " max(hopper.main_hopper_1 // (32 if launch.width_hopper_1 % 16 == 0"
+                        " or launch.swap_hopper_1 else 64), 1))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4, 5, 6, 7, 8),
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 *"
+                        " (3 * launch.stage_bytes_product_1 + launch.other_bytes_product_1) <= gpu.shared_bytes"
+                        " and split.i_1 * launch.tiles_product_1 > gpu.sms and config.warps_1 < 8"
+                        " and tile.m_1 > 32 else 1) - launch.other_bytes_product_1) // launch.stage_bytes_product_1, 8"
+                        " if tile.m_1 > 32 and split.i_1 * launch.tiles_product_1 <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work_product_1"
+                        " and not launch.is_narrow_product_1 and launch.bytes_product_1 == 2 and tile.m_1 == 16"
+                        " and tile.u_1 == 64 and launch.length_product_1 >= 2048 and tile.i_1 == 256 else 3"
+                        " if tile.m_1 <= 32 and cdiv(split.i_1 * launch.tiles_product_1, gpu.sms) == 3"
+                        " and launch.stage_bytes_product_1 > 16384 else 4, launch.steps_product_1 + 1), 1)"
+                        " if config.variant_1 == 'product'"
+                        " else max((hopper.room_hopper_1 - launch.result_bytes_hopper_1) //"
+                        " launch.stage_bytes_hopper_1, 2)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("variant_2", ("split", "looped"), "'looped'", group="_2"),
+                runtime.Knob(
+                    "tile.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(128, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(128, min(2 * gpu.tile, 256))",
+                        "fit(128, min(2 * gpu.tile, 16))",
+                        (
+                            "fit(128, min(2 * gpu.tile, 64)"
+                            " if 640 < 4 * fit(128, 2 * gpu.tile) * cdiv(128, fit(128, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    "32 if config.variant_2 == 'split' else 8",
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "tile.u_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, gpu.tile // 2 // tile.u2_2,"
+                            " cdiv(N, 128) * M * (K / 128) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(cdiv(N, 128), 2 * gpu.tile // tile.u2_2 // 16) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, 128), min(2 * gpu.tile // tile.u2_2, cdiv(N, 128) * M * (K / 128) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(K / 128, 2 * gpu.tile // (tile.u_2 * tile.u2_2)) if config.variant_2 == 'split'"
+                        " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2))) if config.variant_2 == 'split'"
+                            " else fit(K / 128, min(2 * gpu.tile // (tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.u_2 * tile.u2_2), K / 128 * M * cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(K / 128, 4 * (2 * gpu.tile // (tile.u_2 * tile.u2_2)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(K / 128, 4 * min(2 * gpu.tile // (tile.u_2 * tile.u2_2), K / 128 * M *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.m_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                        " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g_2 * tile.u_2 * tile.u2_2), gpu.tile // 2 //"
+                            " (tile.g_2 * tile.u_2 * tile.u2_2), M * cdiv(K / 128, tile.g_2) *"
+                            " cdiv(cdiv(N, 128), tile.u_2) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.u2_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(128, tile.u2_2), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(cdiv(128, tile.u2_2), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "(fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_split_2 <= 8192 else 1) if config.variant_2 == 'split' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "(('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) *"
+                        " split.u2_2 * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(128, tile.u2_2), split.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * split.u2_2"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else ('late' if (cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2)"
+                        " * tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 > 16384 * gpu.sms or cdiv(128, tile.u2_2) > 2)"
+                        " and cdiv(M, tile.m_2) * cdiv(K / 128, tile.g_2) * cdiv(cdiv(N, 128), tile.u_2) * tile.m_2 *"
+                        " tile.g_2 * tile.u_2 * tile.u2_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.u",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(N, 128), 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 256))",
+                        "fit(cdiv(N, 128), min(2 * gpu.tile, 16))",
+                        (
+                            "fit(cdiv(N, 128), min(2 * gpu.tile, 64"
+                            " if 8 * cdiv(N, 128) >= 448 * cdiv(cdiv(N, 128), 64) else 32"
+                            " if 8 * cdiv(N, 128) >= 224 * cdiv(cdiv(N, 128), 32) else 16)"
+                            " if 5 * cdiv(N, 128) < 4 * fit(cdiv(N, 128), 2 * gpu.tile) *"
+                            " cdiv(cdiv(N, 128), fit(cdiv(N, 128), 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K / 128, min(2 * gpu.tile // tile.u, K / 128 * M // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(K / 128, min(2 * gpu.tile // tile.u, gpu.tile // 2 // tile.u, K / 128 * M //"
+                            " (2 * gpu.sms)))"
+                        ),
+                        "fit(K / 128, min(2 * gpu.tile // tile.u, K / 128 * M // (2 * gpu.sms)) // 16)",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // (tile.g * tile.u), M * cdiv(K / 128, tile.g) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // (tile.g * tile.u), gpu.tile // 2 // (tile.g * tile.u), M *"
+                            " cdiv(K / 128, tile.g) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(M, 4 * min(2 * gpu.tile // (tile.g * tile.u), M * cdiv(K / 128, tile.g) //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u > 16384 *"
+                        " gpu.sms or cdiv(cdiv(N, 128), tile.u) > 2)"
+                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g * tile.u <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0 /"
+                " rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm.turns_product_1 * estimate.gemm.tile_product_1 / rate.clock,"
+                " fitted.gemm_memory * (0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 *"
+                " float(min(K / 128 * N * 128, N * K)) + 1.0 * float(M * (K / 128) * N * 4)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.i_1 * launch.batches_product_1 * launch.height_product_1 * launch.width_product_1) /"
+                " rate.l2 if split.i_1 > 1 else 0.0) if config.variant_1 == 'product'"
+                " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
+                " / rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
+                " rate.memory if config.operands_1 == 'aligned'"
+                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns_hopper_1 - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns_hopper_1 - estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))) *"
+                " estimate.gemm.tile_hopper_1) / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + 1.0 * float(min(M * (K / 128) * 128, M * K)) + 1.0 * float(min(K / 128 * N * 128, N * K)) +"
+                " 1.0 * float(M * (K / 128) * N * 4)) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.i_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
+                " rate.l2 if split.i_1 > 1 else 0.0)) +"
+                " ((0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part3_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part3_split_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part29_split_2, estimate.part39_split_2,"
+                " (estimate.part40_split_2 * (estimate.part42_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38_split_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_split_2) + max(estimate.part40_split_2 * estimate.part42_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_split_2 + estimate.part39_split_2 + estimate.part43_split_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part48_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part50_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part50_split_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part49_split_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part49_split_2 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part67_split_2, estimate.part73_split_2,"
+                " (estimate.part74_split_2 * (estimate.part75_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_split_2 * max(estimate.part48_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part66_split_2) + max(estimate.part74_split_2 * estimate.part75_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part67_split_2 + estimate.part73_split_2 + estimate.part76_split_2))"
+                " if config.variant_2 == 'split' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 + estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part1_looped_2 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part26_looped_2, estimate.part32_looped_2,"
+                " (estimate.part33_looped_2 * (estimate.part34_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25_looped_2) + max(estimate.part33_looped_2 * estimate.part34_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part35_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part26_looped_2 + estimate.part32_looped_2 + estimate.part35_looped_2))) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
+                " estimate.part1 + (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part26, estimate.part31,"
+                " (estimate.part32 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part30 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25)"
+                " + max(estimate.part32 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part34) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part31 + estimate.part34))))"
+            ),
+            terms=(
+                ("aligned.block", "True"),
+                ("bytes.block", "4"),
+                ("stride3.block", "K / 128 * cdiv(N, 16) * 16 if M > 1 else 0"),
+                ("stride2.block", "cdiv(N, 16) * 16 if K / 128 > 1 else 0"),
+                ("stride1.block", "1 if N > 1 else 0"),
+                ("span.block", "M * (K / 128) * cdiv(N, 16) * 16"),
+                ("aligned.block_staged", "True"),
+                ("bytes.block_staged", "4"),
+                ("stride3.block_staged", "K / 128 * cdiv(N, 128) if M > 1 else 0"),
+                ("stride2.block_staged", "cdiv(N, 128) if K / 128 > 1 else 0"),
+                ("stride1.block_staged", "1 if cdiv(N, 128) > 1 else 0"),
+                ("span.block_staged", "M * (K / 128) * cdiv(N, 128)"),
+                ("aligned.x_aligned_product_1", "True"),
+                ("bytes.x_aligned_product_1", "1"),
+                ("stride2.x_aligned_product_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned_product_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned_product_1", "True"),
+                ("bytes.w_aligned_product_1", "1"),
+                ("stride2.w_aligned_product_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned_product_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x_product_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x_product_1",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x_product_1",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x_product_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w_product_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w_product_1",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w_product_1",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w_product_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
+                ("launch.tma_product_1", "config.loads_1 == 'tma'"),
+                ("launch.swap_product_1", "config.swap_1 == 'yes'"),
+                (
+                    "launch.resident_product_1",
+                    "0 if config.grid_1 == 'tiles' else 1 if config.grid_1 == 'persistent' else 2",
+                ),
+                ("launch.height_product_1", "M"),
+                ("launch.width_product_1", "N"),
+                ("launch.length_product_1", "128"),
+                ("launch.batches_product_1", "K / 128"),
+                ("launch.bytes_product_1", "1"),
+                ("launch.needs_work_product_1", "False"),
+                (
+                    "launch.is_narrow_product_1",
+                    (
+                        "not (gpu.tma and operands.aligned.x_product_1"
+                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride1.x_product_1) == 1"
+                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
+                        " and describable(128 if operands.stride2.x_product_1 == 1"
+                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0)) and 128 == launch.length_product_1"
+                        " or not (gpu.tma and operands.aligned.w_product_1"
+                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride1.w_product_1) == 1"
+                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
+                        " and describable(128 if operands.stride2.w_product_1 == 1"
+                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0)) and 128 == launch.length_product_1"
+                    ),
+                ),
+                ("launch.accumulators_product_1", "1"),
+                (
+                    "launch.registers_product_1",
+                    "launch.accumulators_product_1 * tile.m_1 * tile.u_1 // (config.warps_1 * gpu.warp_size)",
+                ),
+                ("launch.tiles_product_1", "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"),
+                ("launch.steps_product_1", "cdiv(launch.length_product_1, tile.i_1)"),
+                ("launch.first_tile_product_1", "0"),
+                ("launch.column_tiles_product_1", "tiles(launch.width_product_1, tile.u_1)"),
+                ("launch.stage_bytes_product_1", "max((tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8) // 8, 1)"),
+                ("launch.result_bytes_product_1", "4 * tile.m_1 * tile.u_1 // config.pieces_1"),
+                (
+                    "launch.other_bytes_product_1",
+                    "2048 + (launch.result_bytes_product_1 if launch.resident_product_1 else 0)",
+                ),
+                (
+                    "launch.shared_bytes_product_1",
+                    (
+                        "max(config.stages_1 * launch.stage_bytes_product_1 + launch.other_bytes_product_1,"
+                        " launch.result_bytes_product_1)"
+                    ),
+                ),
+                ("estimate.gemm.tiles_product_1", "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"),
+                (
+                    "estimate.gemm.turns_product_1",
+                    "ceil(estimate.gemm.tiles_product_1 * float(split.i_1) / float(gpu.sms))",
+                ),
+                (
+                    "estimate.gemm.registers_product_1",
+                    (
+                        "float(launch.registers_product_1 + 56) +"
+                        " float(3 * (tile.m_1 * tile.i_1 *"
+                        " (0 if launch.tma_product_1 and operands.aligned.x_product_1"
+                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride1.x_product_1) == 1"
+                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
+                        " and describable(128 if operands.stride2.x_product_1 == 1"
+                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0) else 1) + tile.u_1 * tile.i_1 *"
+                        " (0 if launch.tma_product_1 and operands.aligned.w_product_1"
+                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride1.w_product_1) == 1"
+                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
+                        " and describable(128 if operands.stride2.w_product_1 == 1"
+                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0) else 1))) / float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm.occupancy_product_1",
+                    (
+                        "estimate.gemm.turns_product_1 / ceil(estimate.gemm.turns_product_1 /"
+                        " (float(launch.resident_product_1) if launch.resident_product_1 > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch.shared_bytes_product_1),"
+                        " rate.registers / (float(config.warps_1 * gpu.warp_size) *"
+                        " min(estimate.gemm.registers_product_1, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm.steps_product_1", "cdiv(cdiv(128, tile.i_1), split.i_1)"),
+                (
+                    "estimate.gemm.multiplying_product_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
+                        " (0.0 + float(tile.u_1 if launch.swap_product_1 else tile.m_1) *"
+                        " ((float(max(tile.m_1 if launch.swap_product_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_product_1 else tile.u_1) // 2))"
+                        " if (tile.u_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else 1.5 * float(tile.m_1 if launch.swap_product_1 else tile.u_1))"
+                        " if gpu.capability >= 90 else float(tile.m_1 if launch.swap_product_1 else tile.u_1)) *"
+                        " (float(tile.i_1) / rate.mma))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.narrow_product_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
+                        " (0.0 + float(tile.m_1 * tile.i_1) *"
+                        " (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
+                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride1.x_product_1) == 1"
+                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
+                        " and describable(128 if operands.stride2.x_product_1 == 1"
+                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride2.x_product_1, bytes.x) or operands.aligned.x_product_1"
+                        " and (operands.stride1.x_product_1 == 1 and operands.stride2.x_product_1 % 16 == 0"
+                        " or operands.stride2.x_product_1 == 1 and M % 16 == 0"
+                        " and operands.stride1.x_product_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(16 if operands.stride1.x_product_1 == 1 else 16"
+                        " if operands.stride2.x_product_1 == 1 else 1)) + float(tile.u_1 * tile.i_1) *"
+                        " (0.0 if launch.tma_product_1 and operands.aligned.w_product_1"
+                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride1.w_product_1) == 1"
+                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
+                        " and describable(128 if operands.stride2.w_product_1 == 1"
+                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride2.w_product_1, bytes.w) or operands.aligned.w_product_1"
+                        " and (operands.stride1.w_product_1 == 1 and operands.stride2.w_product_1 % 16 == 0"
+                        " or operands.stride2.w_product_1 == 1 and N % 16 == 0"
+                        " and operands.stride1.w_product_1 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(16 if operands.stride1.w_product_1 == 1 else 16"
+                        " if operands.stride2.w_product_1 == 1 else 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.loading_product_1",
+                    (
+                        "0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
+                        " (fitted.gemm_load * (float((tile.m_1 * tile.i_1 * 8 + tile.u_1 * tile.i_1 * 8) // 8) +"
+                        " fitted.gemm_zero_fill * float(max(tile.m_1 - M, 0) * tile.i_1 if launch.tma_product_1"
+                        " else 0)) / (rate.l2 / (rate.clock * float(gpu.sms)))) + estimate.gemm.narrow_product_1"
+                    ),
+                ),
+                (
+                    "estimate.gemm.computing_product_1",
+                    (
+                        "(0.0 + float(cdiv(cdiv(128, tile.i_1), split.i_1)) *"
+                        " (0.0 + float(tile.m_1 * tile.i_1) *"
+                        " (0.0 if launch.tma_product_1 and operands.aligned.x_product_1"
+                        " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride1.x_product_1) == 1"
+                        " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
+                        " and describable(128 if operands.stride2.x_product_1 == 1"
+                        " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                        " else operands.stride2.x_product_1, bytes.x) else fitted.gemm_address) +"
+                        " float(tile.u_1 * tile.i_1) * (0.0 if launch.tma_product_1"
+                        " and operands.aligned.w_product_1"
+                        " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride1.w_product_1) == 1"
+                        " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
+                        " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
+                        " and describable(128 if operands.stride2.w_product_1 == 1"
+                        " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                        " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(tile.m_1 * tile.i_1) * 0.0 + float(tile.u_1 * tile.i_1) * 0.0) +"
+                        " float(tile.m_1 * tile.u_1) * (float((launch.accumulators_product_1 - 1) * tile.i_1) /"
+                        " 128.0)) + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm.fetching_product_1",
+                    (
+                        "estimate.gemm.steps_product_1 * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm.occupancy_product_1 * float(max(config.stages_1 - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile_product_1",
+                    (
+                        "(overlapped(estimate.gemm.multiplying_product_1 + estimate.gemm.computing_product_1,"
+                        " estimate.gemm.loading_product_1, estimate.gemm.fetching_product_1) +"
+                        " (fitted.gemm_sum_wait_cycles * float(cdiv(cdiv(128, tile.i_1), split.i_1) *"
+                        " cdiv(tile.i_1, 128) if launch.accumulators_product_1 > 1 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm.computing_product_1 + estimate.gemm.narrow_product_1)) /"
+                        " estimate.gemm.occupancy_product_1) *"
+                        " (1.0 + 0.01 * max(estimate.gemm.registers_product_1 - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch.resident_product_1 > 0 and split.i_1 == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm.occupancy_product_1 +"
+                        " float(tile.m_1 * tile.u_1) * (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
+                        " and stride1.block == 1 and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))"
+                    ),
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("aligned.x_aligned_hopper_1", "True"),
+                ("bytes.x_aligned_hopper_1", "1"),
+                ("stride2.x_aligned_hopper_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned_hopper_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned_hopper_1", "True"),
+                ("bytes.w_aligned_hopper_1", "1"),
+                ("stride2.w_aligned_hopper_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned_hopper_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x_hopper_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x_hopper_1",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
+                    ),
+                ),
+                (
+                    "operands.stride2.x_hopper_1",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x_hopper_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w_hopper_1",
+                    (
+                        "1 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w_hopper_1",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w_hopper_1",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w_hopper_1",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
+                    ),
+                ),
+                ("launch.swap_hopper_1", "config.swap_1 == 'yes'"),
+                ("launch.resident_hopper_1", "2 if config.grid_1 == 'paired' else 1"),
+                ("launch.height_hopper_1", "M"),
+                ("launch.width_hopper_1", "N"),
+                ("launch.length_hopper_1", "128"),
+                ("launch.batches_hopper_1", "K / 128"),
+                ("launch.bytes_hopper_1", "1"),
+                ("launch.tiles_hopper_1", "K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1)"),
+                ("launch.steps_hopper_1", "cdiv(launch.length_hopper_1, tile.i_1)"),
+                ("launch.column_tiles_hopper_1", "tiles(launch.width_hopper_1, tile.u_1)"),
+                (
+                    "hopper.main_hopper_1",
+                    (
+                        "fit(tile.m_1 if launch.swap_hopper_1 else tile.u_1, tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1) if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.u_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.u_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.i_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
+                (
+                    "hopper.is_eager_hopper_1",
+                    (
+                        "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 + config.unroll_1 *"
+                        " ((tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers_hopper_1",
+                    (
+                        "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                        " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes_hopper_1", "tile.m_1 * tile.i_1 + tile.u_1 * tile.i_1"),
+                (
+                    "hopper.room_hopper_1",
+                    "gpu.shared_bytes // launch.resident_hopper_1 - (3072 + 1024 * (launch.resident_hopper_1 - 1))",
+                ),
+                (
+                    "launch.result_bytes_hopper_1",
+                    (
+                        "128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * 4"
+                    ),
+                ),
+                ("estimate.gemm.tiles_hopper_1", "float(K / 128 * tiles(M, tile.m_1) * tiles(N, tile.u_1))"),
+                (
+                    "estimate.gemm.turns_hopper_1",
+                    "ceil(estimate.gemm.tiles_hopper_1 * float(split.i_1) / float(gpu.sms))",
+                ),
+                (
+                    "estimate.gemm.occupancy_hopper_1",
+                    "min(estimate.gemm.turns_hopper_1, float(launch.resident_hopper_1))",
+                ),
+                ("estimate.gemm.steps_hopper_1", "cdiv(cdiv(128, tile.i_1), split.i_1)"),
+                (
+                    "estimate.gemm.multiplying_hopper_1",
+                    (
+                        "estimate.gemm.steps_hopper_1 * float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.u_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) * (0.0 + float(tile.i_1) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow_hopper_1", "0"),
+                (
+                    "estimate.gemm.loading_hopper_1",
+                    (
+                        "estimate.gemm.steps_hopper_1 * (fitted.gemm_hopper_word_row * 0.0 +"
+                        " fitted.gemm_hopper_zero_fill * float(max(tile.m_1 - M, 0)) * float(tile.i_1) *"
+                        " float(launch.bytes_hopper_1) + fitted.gemm_hopper_load * float(launch.stage_bytes_hopper_1)"
+                        " * min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m_1 * tile.i_1) *"
+                        " float(launch.bytes_hopper_1) * 0.0 + fitted.gemm_hopper_gather * float(tile.u_1 * tile.i_1)"
+                        " * float(launch.bytes_hopper_1) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing_hopper_1", "estimate.gemm.steps_hopper_1 * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching_hopper_1",
+                    (
+                        "estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy_hopper_1 * float(config.stages_1 - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile_hopper_1",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1) +"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0))))"
+                        " if split.i_1 > 1 else float((tile.u_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.u_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.i_1 > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if gpu.tma and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                        " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                        " and describable(M, stride3.block, bytes.block) or aligned.block"
+                        " and (stride1.block == 1 and N % 16 == 0 and stride3.block % 16 == 0"
+                        " and stride2.block % 16 == 0 or stride3.block == 1 and M % 16 == 0"
+                        " and stride2.block % 16 == 0 and stride1.block % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.block == 1 else 16 if stride3.block == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.i_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
+                    ),
+                ),
+                ("hopper.promotes_hopper_1", "False"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("stride4.partial_sum_split_2", "cdiv(N, 128) * M * (K / 128) if split.u2_2 > 1 else 0"),
+                ("stride3.partial_sum_split_2", "M * (K / 128) if cdiv(N, 128) > 1 else 0"),
+                ("stride2.partial_sum_split_2", "K / 128 if M > 1 else 0"),
+                ("stride1.partial_sum_split_2", "1 if K / 128 > 1 else 0"),
+                ("launch.elements_split_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_split_2", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
+                ("estimate.part1_split_2", "float(min(cdiv(N, 128) * M * (K / 128) * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_split_2", "split.u2_2 * cdiv(N, 128) * M * (K / 128)"),
+                (
+                    "estimate.part4_split_2",
+                    (
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1)"
+                    ),
+                ),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(128, tile.u2_2), split.u2_2))"),
+                ("estimate.part6_split_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                ("estimate.part7_split_2", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part8_split_2", "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))"),
+                ("estimate.part9_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part10_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 2.0",
+                ),
+                ("estimate.part11_split_2", "float(max(K / 128, 1))"),
+                ("estimate.part12_split_2", "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * estimate.part12_split_2 *"
+                        " estimate.part9_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part14_split_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part15_split_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part16_split_2",
+                    (
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part14_split_2 if estimate.part15_split_2 < 16"
+                        " else estimate.part15_split_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_split_2",
+                    (
+                        "max(min(estimate.part16_split_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_split_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part19_split_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_split_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_split_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    "float(estimate.part18_split_2 * estimate.part19_split_2 * estimate.part20_split_2)",
+                ),
+                (
+                    "estimate.part22_split_2",
+                    (
+                        "max(min(min(estimate.part14_split_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part14_split_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2))",
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part20_split_2",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part23_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                        " * estimate.part20_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part21_split_2) +"
+                        " (0.0 + (0.5 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part24_split_2) +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_split_2) + float(estimate.part25_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part24_split_2, estimate.part25_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_split_2",
+                    "min(min(estimate.part26_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part10_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_split_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part6_split_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_split_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
+                        " if stride3.block == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part6_split_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part12_split_2 * estimate.part9_split_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.partial_sum_split_2 == 1 else 1.0),"
+                        " estimate.part9_split_2 * (estimate.part8_split_2"
+                        " if estimate.part9_split_2 >= float(stride3.partial_sum_split_2) else 1.0)"
+                        " if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part12_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_split_2 - estimate.part27_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(128, tile.u2_2), split.u2_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part29_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part28_split_2 / rate.clock",
+                ),
+                ("estimate.part30_split_2", "config.stages_2 if estimate.part17_split_2 > 1 else 1"),
+                (
+                    "estimate.part31_split_2",
+                    (
+                        "gcd(16, stride4.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, cdiv(N, 128))"
+                    ),
+                ),
+                (
+                    "estimate.part32_split_2",
+                    (
+                        "min(1 if estimate.part31_split_2 < 16 else estimate.part31_split_2, 16, 4)"
+                        " if stride3.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part33_split_2",
+                    "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2, stride1.partial_sum_split_2, M)",
+                ),
+                (
+                    "estimate.part34_split_2",
+                    (
+                        "min(1 if estimate.part33_split_2 < 16 else estimate.part33_split_2, 16, 4)"
+                        " if stride2.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "gcd(16, stride4.partial_sum_split_2, stride3.partial_sum_split_2,"
+                        " stride2.partial_sum_split_2, K / 128)"
+                    ),
+                ),
+                (
+                    "estimate.part36_split_2",
+                    (
+                        "min(1 if estimate.part35_split_2 < 16 else estimate.part35_split_2, 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(min(estimate.part32_split_2, tile.u_2), min(estimate.part34_split_2, tile.m_2),"
+                        " min(estimate.part36_split_2, tile.g_2))"
+                    ),
+                ),
+                (
+                    "estimate.part38_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part23_split_2) *"
+                        " estimate.part18_split_2 + estimate.part25_split_2 * 4 + estimate.part24_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24_split_2, estimate.part22_split_2)) +"
+                        " (0.0 if min(estimate.part22_split_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part17_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_split_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part25_split_2, estimate.part16_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part30_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2 * estimate.part19_split_2 *"
+                        " estimate.part20_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21_split_2)) / 1.0) +"
+                        " (0.0 + estimate.part21_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part17_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part17_split_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39_split_2",
+                    (
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part38_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40_split_2",
+                    (
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_split_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part30_split_2 - 1) *"
+                        " (0.0 + estimate.part10_split_2 + estimate.part13_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42_split_2",
+                    (
+                        "0.0 + estimate.part5_split_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part41_split_2)"
+                    ),
+                ),
+                ("estimate.part43_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_split_2",
+                    "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    "fit(M, 4096 // (next_power_of_2(split.u2_2) * estimate.part45_split_2 * estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part47_split_2",
+                    (
+                        "next_power_of_2(split.u2_2) * estimate.part46_split_2 * estimate.part45_split_2 *"
+                        " estimate.part44_split_2"
+                    ),
+                ),
+                ("estimate.part48_split_2", "float(fit(8, estimate.part47_split_2 // 512))"),
+                ("estimate.part49_split_2", "M * (K / 128) * cdiv(N, 128)"),
+                (
+                    "estimate.part50_split_2",
+                    "float(min(estimate.part49_split_2 * split.u2_2, estimate.part3_split_2) * 4)",
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "tiles(M, estimate.part46_split_2) * tiles(K / 128, estimate.part45_split_2) *"
+                        " tiles(cdiv(N, 128), estimate.part44_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part52_split_2",
+                    "estimate.part7_split_2 / float(cdiv(max(cdiv(N, 128), 1), estimate.part44_split_2))",
+                ),
+                (
+                    "estimate.part53_split_2",
+                    "estimate.part11_split_2 / float(cdiv(max(K / 128, 1), estimate.part45_split_2))",
+                ),
+                ("estimate.part54_split_2", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46_split_2))"),
+                (
+                    "estimate.part55_split_2",
+                    "1.0 * estimate.part52_split_2 * estimate.part53_split_2 * estimate.part54_split_2",
+                ),
+                ("estimate.part56_split_2", "estimate.part55_split_2 * float(max(split.u2_2, 1)) * 4.0"),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "gcd(16, stride3.partial_sum_split_2, stride2.partial_sum_split_2,"
+                        " stride1.partial_sum_split_2, split.u2_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "max(min(min(1 if estimate.part57_split_2 < 16 else estimate.part57_split_2, 16, 4)"
+                        " if stride4.partial_sum_split_2 == 1 else 1, next_power_of_2(split.u2_2)),"
+                        " min(estimate.part32_split_2, estimate.part44_split_2),"
+                        " min(estimate.part34_split_2, estimate.part46_split_2),"
+                        " min(estimate.part36_split_2, estimate.part45_split_2))"
+                    ),
+                ),
+                ("estimate.part59_split_2", "fit(8, estimate.part47_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part60_split_2",
+                    "max(min(estimate.part58_split_2, estimate.part47_split_2 // estimate.part59_split_2), 1)",
+                ),
+                (
+                    "estimate.part61_split_2",
+                    (
+                        "cdiv(estimate.part44_split_2, min(estimate.part59_split_2,"
+                        " cdiv(estimate.part44_split_2, estimate.part60_split_2))) *"
+                        " cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part44_split_2))) *"
+                        " cdiv(estimate.part46_split_2, min(estimate.part46_split_2,"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part45_split_2 *"
+                        " estimate.part44_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part62_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(estimate.part59_split_2 * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_split_2",
+                    "estimate.part61_split_2 * cdiv(next_power_of_2(split.u2_2), estimate.part62_split_2)",
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part58_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part63_split_2, estimate.part61_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    "min(min(estimate.part64_split_2, 255.0), rate.registers / float(estimate.part59_split_2))",
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part56_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_2, 1))"
+                        " if stride4.partial_sum_split_2 == 1 else 1.0), estimate.part52_split_2 *"
+                        " (float(max(split.u2_2, 1)) if estimate.part52_split_2 >= float(stride4.partial_sum_split_2)"
+                        " else 1.0) if stride3.partial_sum_split_2 == 1 else 1.0), estimate.part54_split_2 *"
+                        " (estimate.part52_split_2 if estimate.part54_split_2 >= float(stride3.partial_sum_split_2)"
+                        " else 1.0) if stride2.partial_sum_split_2 == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride2.partial_sum_split_2)"
+                        " else 1.0) if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part55_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54_split_2"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part53_split_2 *"
+                        " (estimate.part54_split_2 if estimate.part53_split_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part52_split_2 *"
+                        " (estimate.part53_split_2 if estimate.part52_split_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part64_split_2 - estimate.part65_split_2) * float(estimate.part59_split_2) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part67_split_2",
+                    "float(cdiv(estimate.part51_split_2, gpu.sms)) * estimate.part66_split_2 / rate.clock",
+                ),
+                ("estimate.part68_split_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part69_split_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, estimate.part46_split_2),"
+                        " min(min(1 if estimate.part68_split_2 < 16 else estimate.part68_split_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, estimate.part45_split_2),"
+                        " min(min(1 if estimate.part69_split_2 < 16 else estimate.part69_split_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "min(next_power_of_2(split.u2_2),"
+                        " cdiv(gpu.warp_size * estimate.part60_split_2, estimate.part46_split_2 *"
+                        " estimate.part45_split_2 * estimate.part44_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_split_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63_split_2, estimate.part58_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_split_2, estimate.part70_split_2)) +"
+                        " (0.0 if min(estimate.part70_split_2,"
+                        " cdiv(estimate.part44_split_2 * estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part59_split_2)) == estimate.part60_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part61_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_split_2 > estimate.part71_split_2 else 0.0)) *"
+                        " 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "float(cdiv(estimate.part51_split_2, gpu.sms) * estimate.part59_split_2) *"
+                        " estimate.part72_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_split_2",
+                    (
+                        "max(float(cdiv(estimate.part51_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part65_split_2, rate.threads) /"
+                        " float(estimate.part59_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_split_2", "0.0 + 1.0 * (1.0 / estimate.part41_split_2)"),
+                ("estimate.part76_split_2", "float(estimate.part51_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_looped_2", "tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2"),
+                ("estimate.part0_looped_2", "float(min(M * cdiv(N, 128) * 128, M * N) * 2)"),
+                ("estimate.part1_looped_2", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part2_looped_2", "float(min(estimate.part1_looped_2 * 128, M * (K / 128) * N) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)",
+                ),
+                ("estimate.part5_looped_2", "128.0 / float(cdiv(128, tile.u2_2))"),
+                (
+                    "estimate.part6_looped_2",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u_2))",
+                ),
+                ("estimate.part7_looped_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                (
+                    "estimate.part8_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part7_looped_2 * 2.0",
+                ),
+                ("estimate.part9_looped_2", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g_2))"),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part9_looped_2 *"
+                        " estimate.part7_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "max(gcd(16, stride2.dy, stride3.block, stride2.block)"
+                        " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride3.block, stride1.block, K / 128)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride2.block, stride1.block, M) < 16"
+                        " else gcd(16, stride2.block, stride1.block, M), 16, 4) if stride3.block == 1"
+                        " else 1, tile.m_2), min(min(estimate.part11_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride2.block == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride3.block, stride2.block) < 16"
+                        " else gcd(16, stride3.block, stride2.block), gcd(16, 128), 4) if stride1.block == 1"
+                        " else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(estimate.part13_looped_2, tile.m_2 * tile.g_2 * tile.u_2 * tile.u2_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "cdiv(tile.u_2, min(tile.u_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_looped_2,"
+                        " tile.g_2 * tile.u_2 * tile.u2_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    "float(estimate.part15_looped_2 * estimate.part16_looped_2 * estimate.part17_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part11_looped_2 if gcd(16, stride1.dy, M) < 16"
+                        " else gcd(16, stride1.dy, M), 16, 8) if stride2.dy == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part11_looped_2 if gcd(16, stride2.dy) < 16"
+                        " else gcd(16, stride2.dy), gcd(16, 128), 8) if stride1.dy == 1 else 1, tile.u2_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2))",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 * estimate.part17_looped_2",
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.u2_2, estimate.part20_looped_2) * estimate.part15_looped_2 *"
+                        " estimate.part16_looped_2 * estimate.part17_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * estimate.part18_looped_2) +"
+                        " (0.0 + (0.5 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_2) +"
+                        " (1.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22_looped_2) + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part21_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part23_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_2 if stride2.dy == 1"
+                        " else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part5_looped_2 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part0_looped_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_looped_2"
+                        " if stride3.block == 1 else 1.0), estimate.part9_looped_2 *"
+                        " (estimate.part7_looped_2 if estimate.part9_looped_2 >= float(stride3.block) else 1.0)"
+                        " if stride2.block == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part5_looped_2 >= float(stride2.block) else 1.0)"
+                        " if stride1.block == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * estimate.part9_looped_2 * estimate.part7_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part7_looped_2 if stride3.block_staged == 1 else 1.0),"
+                        " estimate.part9_looped_2 * (estimate.part7_looped_2"
+                        " if estimate.part9_looped_2 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part9_looped_2 if estimate.part6_looped_2 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_looped_2 - estimate.part24_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(128, tile.u2_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "float(cdiv(estimate.part4_looped_2, gpu.sms)) * estimate.part25_looped_2 / rate.clock",
+                ),
+                ("estimate.part27_looped_2", "config.stages_2 if estimate.part14_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part29_looped_2", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m_2),"
+                        " min(min(1 if estimate.part28_looped_2 < 16 else estimate.part28_looped_2, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g_2),"
+                        " min(min(1 if estimate.part29_looped_2 < 16 else estimate.part29_looped_2, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.u2_2, estimate.part20_looped_2) *"
+                        " estimate.part15_looped_2 + estimate.part22_looped_2 * 4 + estimate.part21_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2,"
+                        " cdiv(tile.u2_2 * tile.u_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part14_looped_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part21_looped_2))) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part13_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part15_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15_looped_2 * estimate.part16_looped_2"
+                        " * estimate.part17_looped_2, estimate.part30_looped_2)) +"
+                        " (0.0 if min(estimate.part30_looped_2,"
+                        " cdiv(tile.u_2 * tile.g_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18_looped_2)) / 1.0) +"
+                        " (0.0 + estimate.part18_looped_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.u2_2, estimate.part14_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.u2_2, estimate.part14_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "float(cdiv(estimate.part4_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part4_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part8_looped_2 + estimate.part10_looped_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "0.0 + float(cdiv(128, tile.u2_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "float(estimate.part4_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements", "tile.m * tile.g * tile.u"),
+                ("estimate.part0", "float(M * (K / 128) * cdiv(N, 128) * 4)"),
+                ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                ("estimate.part2", "tiles(M, tile.m) * tiles(K / 128, tile.g)"),
+                ("estimate.part3", "float(cdiv(cdiv(N, 128), tile.u))"),
+                ("estimate.part4", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
+                ("estimate.part5", "float(max(K / 128, 1)) / float(cdiv(max(K / 128, 1), tile.g))"),
+                ("estimate.part6", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0"),
+                ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
+                ("estimate.part9", "gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part9 if estimate.part9 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part11", "gcd(16, stride3.block_staged, stride1.block_staged, K / 128)"),
+                ("estimate.part12", "gcd(16, stride3.block_staged, stride2.block_staged, cdiv(N, 128))"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.block_staged, stride1.block_staged, M) < 16"
+                        " else gcd(16, stride2.block_staged, stride1.block_staged, M), 16, 4)"
+                        " if stride3.block_staged == 1 else 1, tile.m),"
+                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 4)"
+                        " if stride2.block_staged == 1 else 1, tile.g),"
+                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 4)"
+                        " if stride1.block_staged == 1 else 1, tile.u))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "max(min(estimate.part13, tile.m * tile.g * tile.u // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.u)))",
+                ),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * tile.u)))",
+                ),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part14))"),
+                ("estimate.part18", "cdiv(tile.u, estimate.part17) * estimate.part15 * estimate.part16"),
+                ("estimate.part19", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part20", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, tile.u),"
+                        " min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride1.w_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(tile.u, estimate.part17) * estimate.part15)"),
+                (
+                    "estimate.part23",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15 * estimate.part16)) +"
+                        " (0.0 + (1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18) + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + float(estimate.part18) + fitted.nest_registers *"
+                        " float(max(estimate.part18, cdiv(tile.u, estimate.part17) * estimate.part15)))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "(0.0 + estimate.part3 * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6"
+                        " if stride3.block_staged == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride3.block_staged) else 1.0)"
+                        " if stride2.block_staged == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.block_staged) else 1.0)"
+                        " if stride1.block_staged == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.w_scale == 1"
+                        " else 1.0), estimate.part5 * (estimate.part4 if estimate.part5 >= float(stride2.w_scale)"
+                        " else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0"
+                        " * (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx_scale == 1"
+                        " else 1.0), estimate.part5 * (estimate.part6"
+                        " if estimate.part5 >= float(stride2.dx_scale) else 1.0) if stride1.dx_scale == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(N, 128), tile.u), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part26", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part25 / rate.clock"),
+                ("estimate.part27", "config.stages if estimate.part14 > 1 else 1"),
+                ("estimate.part28", "gcd(16, stride2.dx_scale, K / 128)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
+                        " if stride2.dx_scale == 1 else 1, tile.m),"
+                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dx_scale == 1"
+                        " else 1, tile.g))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        " (fitted.nest_issue * float(estimate.part18 * 4 + cdiv(tile.u, estimate.part17) *"
+                        " estimate.part15) + (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part13))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(cdiv(tile.u, estimate.part17) * estimate.part15,"
+                        " estimate.part21)) + (0.0 if min(estimate.part21,"
+                        " cdiv(tile.u * tile.g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
+                        " (0.0 + float(estimate.part15 * estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u, estimate.part14)))) +"
+                        " (fitted.nest_across_warps if estimate.part17 >"
+                        " min(gpu.warp_size, cdiv(tile.u, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part30 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part27 - 1) * (0.0 + estimate.part7 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "0.0 + estimate.part3 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part27 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part34", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "invariance.outgrows_plan",
+                    (
+                        "M * (K / 128) * cdiv(N, 128) > 16 *"
+                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
+                        " 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
+                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
+                    ),
+                ),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "K"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.u2_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'looped' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
+                "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
+                "config.variant_1 != 'product' or tile.i_1 >= 32",
+                "config.variant_1 != 'product' or gpu.tma or not launch.tma_product_1",
+                "config.variant_1 != 'product' or tile.u_1 >= 16 * config.pieces_1",
+                "config.variant_1 != 'product' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'product' or tile.m_1 == 16 or tile.m_1 == 32 or tile.m_1 == 64"
+                    " or tile.m_1 == 128 or tile.m_1 == 256"
+                ),
+                (
+                    "config.variant_1 != 'product' or tile.u_1 == 16 or tile.u_1 == 32 or tile.u_1 == 64"
+                    " or tile.u_1 == 128 or tile.u_1 == 256"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or gpu.capability == 90"
+                    " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1)"
+                    " and gpu.tma and (1 if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " else aligned.x) and (((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x)"
+                    " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                    " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x) == 1"
+                    " and (M if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                    " else 128) > 0 and describable(K / 128, 128 *"
+                    " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x),"
+                    " bytes.x) and describable(128 if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                    " else M, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x)"
+                    " if ((cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x) == 1"
+                    " else (cdiv(K, 16) * 16 if M > 1 else 0)"
+                    " if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x, bytes.x)"
+                    " and not (gpu.tma and ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1)"
+                    " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
+                    " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w)"
+                    " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                    " else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
+                    " and (N if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                    " else 128) > 0 and describable(K / 128, 128 *"
+                    " ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w),"
+                    " bytes.w) and describable(128 if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                    " else N, ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w)"
+                    " if ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) == 1"
+                    " else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                    " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or config.stages_1 * launch.stage_bytes_hopper_1 +"
+                    " launch.result_bytes_hopper_1 <= hopper.room_hopper_1"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
+                    " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 256 or config.pingpong_1 == 'yes'"
+                    " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
+                ),
+                "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1)"
+                ),
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
+                (
+                    "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
+                    " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
+                ),
+                "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
+                "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
+                (
+                    "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.x_hopper_1 == 1 else tile.i_1) >= 32"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.i_1) >= 32"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.u_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.u_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * 4 >= 32"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or gpu.capability == 90"
+                    " and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and gpu.tma"
+                    " and operands.aligned.x_hopper_1 and"
+                    " (operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                    " else operands.stride1.x_hopper_1) == 1"
+                    " and (M if operands.stride2.x_hopper_1 == 1 else 128) > 0"
+                    " and describable(K / 128, 128 * operands.stride1.x_hopper_1, bytes.x)"
+                    " and describable(128 if operands.stride2.x_hopper_1 == 1 else M, operands.stride1.x_hopper_1"
+                    " if operands.stride2.x_hopper_1 == 1 else operands.stride2.x_hopper_1, bytes.x)"
+                    " and not (gpu.tma and operands.stride2.w_hopper_1 == 1) and operands.aligned.w_hopper_1"
+                    " and (operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                    " else operands.stride1.w_hopper_1) == 1"
+                    " and (N if operands.stride2.w_hopper_1 == 1 else 128) > 0"
+                    " and describable(K / 128, 128 * operands.stride1.w_hopper_1, bytes.w)"
+                    " and describable(128 if operands.stride2.w_hopper_1 == 1 else N, operands.stride1.w_hopper_1"
+                    " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or tile.i_1 == 32 or tile.i_1 == 64 or tile.i_1 == 128"
+                    " or tile.i_1 == 256"
+                ),
+                "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
+                (
+                    "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
+                    " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
+                    " or config.stages_1 == 7 or config.stages_1 == 8"
+                ),
+            ),
+            sensible=(
+                "tile.u <= next_power_of_2(cdiv(N, 128))",
+                "tile.g <= next_power_of_2(K / 128)",
+                "tile.m <= next_power_of_2(M)",
+                (
+                    "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(K / 128) * next_power_of_2(M)) <="
+                    " launch.elements"
+                ),
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'split' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'split' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'split' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.u2_2 <= next_power_of_2(cdiv(128, tile.u2_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.u2_2 <= next_power_of_2(128)",
+                "config.variant_2 != 'looped' or tile.u_2 <= next_power_of_2(cdiv(N, 128))",
+                "config.variant_2 != 'looped' or tile.g_2 <= next_power_of_2(K / 128)",
+                "config.variant_2 != 'looped' or tile.m_2 <= next_power_of_2(M)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(128) * next_power_of_2(cdiv(N, 128)) *"
+                    " next_power_of_2(K / 128) * next_power_of_2(M)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or split.u2_2 == 1",
+                "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
+                "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
+                "config.variant_1 != 'product' or tile.u_1 <= max(next_power_of_2(launch.width_product_1), 16)",
+                (
+                    "config.variant_1 != 'product' or tile.u_1 >= min(next_power_of_2(launch.width_product_1), 64)"
+                    " or launch.tiles_product_1 <= 8 * gpu.sms"
+                ),
+                "config.variant_1 != 'product' or tile.i_1 <= max(next_power_of_2(launch.length_product_1), 32)",
+                (
+                    "config.variant_1 != 'product' or tile.i_1 * launch.bytes_product_1 >="
+                    " min(64, launch.length_product_1)"
+                ),
+                (
+                    "config.variant_1 != 'product' or split.i_1 == 1 or split.i_1 <= launch.steps_product_1 // 2"
+                    " and split.i_1 * launch.tiles_product_1 <= 8 * gpu.sms"
+                ),
+                "config.variant_1 != 'product' or config.warps_1 == 4 or launch.registers_product_1 >= 4",
+                "config.variant_1 != 'product' or launch.registers_product_1 <= 128 * launch.accumulators_product_1",
+                (
+                    "config.variant_1 != 'product' or not launch.resident_product_1"
+                    " or launch.resident_product_1 * gpu.sms < split.i_1 * launch.tiles_product_1"
+                ),
+                (
+                    "config.variant_1 != 'product' or config.pieces_1 == 1 or split.i_1 == 1"
+                    " and tile.m_1 * tile.u_1 >= 8192 * config.pieces_1"
+                ),
+                (
+                    "config.variant_1 != 'product' or launch.resident_product_1 * launch.shared_bytes_product_1 <="
+                    " gpu.shared_bytes"
+                ),
+                "config.variant_1 != 'product' or config.stages_1 >= min(launch.steps_product_1, 2)",
+                (
+                    "config.variant_1 != 'product' or config.group_1 == 8"
+                    " or tiles(M, tile.m_1) > max(config.group_1 // 2, 4)"
+                ),
+                (
+                    "config.variant_1 != 'product' or config.operands_1 == 'given'"
+                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
+                "config.variant_1 != 'product' or config.unroll_1 == 1",
+                "config.variant_1 != 'product' or config.pingpong_1 == 'no'",
+                (
+                    "config.variant_1 != 'hopper' or tile.m_1 < 2 *"
+                    " max(launch.height_hopper_1, 8 if launch.swap_hopper_1 else 128)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >="
+                    " min(launch.height_hopper_1 if launch.swap_hopper_1 else launch.width_hopper_1, 64)"
+                    " or launch.tiles_hopper_1 <= 2 * gpu.sms"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
+                    " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
+                ),
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
+                (
+                    "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
+                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                ),
+                "config.variant_1 != 'hopper' or config.warps_1 == 2",
+                "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "block",
+                    "f32",
+                    ("M", "K / 128", "N"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 16) * 16", "cdiv(N, 16) * 16", "1"),
+                ),
+                runtime.Tensor(
+                    "block_staged",
+                    "f32",
+                    ("M", "K / 128", "cdiv(N, 128)"),
+                    role="scratch",
+                    strides=("K / 128 * cdiv(N, 128)", "cdiv(N, 128)", "1"),
+                ),
+                runtime.Tensor(
+                    "x_aligned_product_1",
+                    "e4m3",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.variant_1 == 'product' and config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned_product_1",
+                    "e4m3",
+                    ("N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.variant_1 == 'product' and config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "partial_product_1",
+                    "f32",
+                    ("1", "split.i_1", "K / 128", "M", "N"),
+                    role="scratch",
+                    exists="config.variant_1 == 'product' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "x_aligned_hopper_1",
+                    "e4m3",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned_hopper_1",
+                    "e4m3",
+                    ("N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor(
+                    "partial_hopper_1",
+                    "f32",
+                    ("1", "split.i_1", "K / 128", "M", "N"),
+                    role="scratch",
+                    exists="config.variant_1 == 'hopper' and split.i_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "f32",
+                    ("split.u2_2", "cdiv(N, 128)", "M", "K / 128"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.variant_1 == 'product' and config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "x_aligned_product_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned_product_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_product_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.variant_1 == 'product' and config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_aligned_product_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned_product_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_product_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_product_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product",
+                    programs=(
+                        "(min(split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_product_1,"
+                        " launch.resident_product_1 * gpu.sms) if launch.resident_product_1"
+                        " else split.i_1 * (K / 128) * tiles(M, tile.m_1) * launch.column_tiles_product_1)"
+                        " if config.variant_1 == 'product' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x_aligned_product_1", "w_aligned_product_1", "partial_product_1", "block"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K / 128",
+                        "split.i_1",
+                        "tiles(M, tile.m_1)",
+                        "tiles(N, tile.u_1)",
+                        "M",
+                        "dtype(call.int)",
+                        "'early' if config.overlap_1 == 'late' and split.i_1 > 1 else config.overlap_1",
+                        "launch.resident_product_1 > 0",
+                        "split.i_1 > 1",
+                        "launch.resident_product_1 > 0 and split.i_1 == 1",
+                        "config.group_1",
+                        "launch.tma_product_1 and not (launch.tma_product_1 and operands.stride2.x_product_1 == 1)",
+                        "tile.m_1",
+                        "tile.u_1",
+                        "divides(tile.u_1, N)",
+                        "launch.swap_product_1",
+                        "tile.i_1",
+                        "config.stages_1",
+                        "divides(tile.i_1, 128)",
+                        "launch.tma_product_1 and operands.stride2.x_product_1 == 1",
+                        (
+                            "gcd(16, 128, operands.stride2.x_product_1, operands.stride2.w_product_1)"
+                            " if gcd(16, 128, operands.stride2.x_product_1, operands.stride2.w_product_1) < 16 else 1"
+                        ),
+                        "launch.tma_product_1 and operands.stride2.w_product_1 == 1",
+                        "config.pieces_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_product_1",
+                            when=(
+                                "launch.tma_product_1 and operands.aligned.x_product_1"
+                                " and (operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                                " else operands.stride1.x_product_1) == 1"
+                                " and (M if operands.stride2.x_product_1 == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.x_product_1, bytes.x)"
+                                " and describable(128 if operands.stride2.x_product_1 == 1"
+                                " else M, operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                                " else operands.stride2.x_product_1, bytes.x)"
+                            ),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_product_1 == 1 else M",
+                                "M if operands.stride2.x_product_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_product_1",
+                                (
+                                    "operands.stride1.x_product_1 if operands.stride2.x_product_1 == 1"
+                                    " else operands.stride2.x_product_1"
+                                ),
+                                (
+                                    "operands.stride2.x_product_1 if operands.stride2.x_product_1 == 1"
+                                    " else operands.stride1.x_product_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                "tile.i_1 if operands.stride2.x_product_1 == 1 else tile.m_1",
+                                "tile.m_1 if operands.stride2.x_product_1 == 1 else tile.i_1",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_product_1",
+                            when=(
+                                "launch.tma_product_1 and operands.aligned.w_product_1"
+                                " and (operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                                " else operands.stride1.w_product_1) == 1"
+                                " and (N if operands.stride2.w_product_1 == 1 else 128) > 0"
+                                " and describable(K / 128, 128 * operands.stride1.w_product_1, bytes.w)"
+                                " and describable(128 if operands.stride2.w_product_1 == 1"
+                                " else N, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                                " else operands.stride2.w_product_1, bytes.w)"
+                            ),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_product_1 == 1 else N",
+                                "N if operands.stride2.w_product_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_product_1",
+                                (
+                                    "operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
+                                    " else operands.stride2.w_product_1"
+                                ),
+                                (
+                                    "operands.stride2.w_product_1 if operands.stride2.w_product_1 == 1"
+                                    " else operands.stride1.w_product_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                "tile.i_1 if operands.stride2.w_product_1 == 1 else tile.u_1",
+                                "tile.u_1 if operands.stride2.w_product_1 == 1 else tile.i_1",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "launch.tma_product_1 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=("1", "tile.m_1", "tile.u_1 // config.pieces_1"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages_1"),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product_merge",
+                    programs=(
+                        "K / 128 * tiles(M, 4) * tiles(N, fit(launch.width_product_1, 128))"
+                        " if config.variant_1 == 'product' and split.i_1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("partial_product_1", "block"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width_product_1, 128))", "M", "split.i_1",
+                        "dtype(call.int)", "config.overlap_1", "4", "fit(launch.width_product_1, 128)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
+                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "x_aligned_hopper_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned_hopper_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_hopper_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.variant_1 == 'hopper' and config.operands_1 == 'aligned'"
+                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("w", "w_aligned_hopper_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned_hopper_1 == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_hopper_1)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_hopper_1) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap_1",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_hopper",
+                    programs=(
+                        "cdiv(split.i_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.i_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
+                        " if config.variant_1 == 'hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x_aligned_hopper_1", "w_aligned_hopper_1", "partial_hopper_1", "block"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K / 128",
+                        "split.i_1",
+                        "tiles(M, tile.m_1)",
+                        "tiles(N, tile.u_1)",
+                        "M",
+                        "config.stages_1",
+                        "launch.swap_hopper_1",
+                        "tile.m_1",
+                        "hopper.main_hopper_1",
+                        "hopper.rest_hopper_1",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
+                        "tile.i_1",
+                        "gpu.tma and operands.stride2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
+                        "tile.u_1",
+                        "gpu.tma and operands.stride2.w_hopper_1 == 1",
+                        "config.pingpong_1 == 'yes'",
+                        "'early' if config.overlap_1 == 'late' and split.i_1 > 1 else config.overlap_1",
+                        "104 if launch.resident_hopper_1 > 1 else 232",
+                        "dtype(call.int)",
+                        "split.i_1 > 1",
+                        "config.group_1",
+                        "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1)",
+                        "gpu.tma and not (gpu.tma and operands.stride2.x_hopper_1 == 1) and N % 8 == 0",
+                        "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        (
+                            "(tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                            " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
+                        ),
+                        "config.unroll_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when=(
+                                "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if not launch.swap_hopper_1"
+                                " else hopper.main_hopper_1) > 0"
+                            ),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else (tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+                                    " if not launch.swap_hopper_1 else hopper.main_hopper_1"
+                                ),
+                                (
+                                    "((tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+                                    " if not launch.swap_hopper_1 else hopper.main_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.x_hopper_1 == 1 else M",
+                                "M if operands.stride2.x_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.x_hopper_1",
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.x_hopper_1 if operands.stride2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.x_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when=(
+                                "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
+                                " else hopper.main_hopper_1) > 0"
+                            ),
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else (tile.u_1 if launch.swap_hopper_1 else tile.m_1)"
+                                    " if launch.swap_hopper_1 else hopper.main_hopper_1"
+                                ),
+                                (
+                                    "((tile.u_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
+                                    " else hopper.main_hopper_1) if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K / 128", "128 if operands.stride2.w_hopper_1 == 1 else N",
+                                "N if operands.stride2.w_hopper_1 == 1 else 128",
+                            ),
+                            strides=(
+                                "128 * operands.stride1.w_hopper_1",
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                "1",
+                                (
+                                    "tile.i_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.i_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                " > 0 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                                " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                " > 0 and N * bytes.block % 16 == 0 and aligned.block and stride1.block == 1"
+                                " and N > 0 and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "block",
+                            when=(
+                                "split.i_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and N * bytes.block % 16 == 0 and aligned.block"
+                                " and stride1.block == 1 and N > 0"
+                                " and describable(K / 128, stride2.block, bytes.block)"
+                                " and describable(M, stride3.block, bytes.block)"
+                            ),
+                            shape=("K / 128", "M", "N"),
+                            strides=("stride2.block", "stride3.block", "stride1.block"),
+                            block=(
+                                "1",
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_hopper_merge",
+                    programs=(
+                        "K / 128 * tiles(M, 4) * tiles(N, fit(launch.width_hopper_1, 128))"
+                        " if config.variant_1 == 'hopper' and split.i_1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("partial_hopper_1", "block"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch.width_hopper_1, 128))", "M", "split.i_1",
+                        "dtype(call.int)", "config.overlap_1", "4", "fit(launch.width_hopper_1, 128)",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_partials",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2) *"
+                        " tiles(split.u2_2, 1) if config.variant_2 == 'split' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.u2_2, 1)",
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_split_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(K / 128, fit(K / 128, 4096 //"
+                        " (next_power_of_2(split.u2_2) * fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2))))) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.u2_2) *"
+                        " fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                        " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("partial_sum_split_2", "block_staged"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(4096 // next_power_of_2(split.u2_2), config.merge_2)))"
+                        ),
+                        (
+                            "tiles(K / 128, fit(K / 128, 4096 //"
+                            " (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))))"
+                        ),
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(M, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)))) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        (
+                            "fit(K / 128, 4096 // (next_power_of_2(split.u2_2) *"
+                            " fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))))"
+                        ),
+                        "fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2))",
+                        (
+                            "divides(fit(cdiv(N, 128), min(4096 // next_power_of_2(split.u2_2), config.merge_2)),"
+                            " cdiv(N, 128))"
+                        ),
+                        "next_power_of_2(split.u2_2)",
+                        "config.overlap_2",
+                    ),
+                ),
+                runtime.Launch(
+                    "block_scaled_linear_backward_dx_scale_block_staged_looped",
+                    programs=(
+                        "tiles(M, tile.m_2) * tiles(K / 128, tile.g_2) * tiles(cdiv(N, 128), tile.u_2)"
+                        " if config.variant_2 == 'looped' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "block", "block_staged"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(N, 128), tile.u_2)",
+                        "tiles(K / 128, tile.g_2)",
+                        "K",
+                        "N",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_2",
+                        "tile.g_2",
+                        "tile.u_2",
+                        "config.overlap_2",
+                        "tile.u2_2",
+                        "config.stages_2",
+                        (
+                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
+                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_staged_matmuls_looped",
                     programs="tiles(M, tile.m) * tiles(K / 128, tile.g)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w_scale", "dx_scale", "block"),
+                    tensors=("w_scale", "dx_scale", "block_staged"),
                     scalars=(),
                     values=(
                         "tiles(K / 128, tile.g)",
@@ -19853,15 +24552,12 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "tile.u",
                         (
-                            "cdiv(N, 128) if tile.u == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) <= 16"
-                            " and cdiv(N, 128) <= 9 else 1"
+                            "0 if stride1.block_staged == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            " else gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged)"
+                            " if gcd(16, cdiv(N, 128), stride3.block_staged, stride2.block_staged) < 16 else 1"
                         ),
-                        "tile.u2",
                         "config.stages",
-                        (
-                            "gcd(16, stride2.dy, stride3.block, stride2.block)"
-                            " if gcd(16, stride2.dy, stride3.block, stride2.block) < 16 else 1"
-                        ),
+                        "divides(tile.u, cdiv(N, 128))",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -19873,8 +24569,8 @@ DESCRIPTION = runtime.Description(
             applies=(
                 "not (M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
-                " or M * (K / 128) * N <= 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) +"
-                " M * (K / 128), 262144))"
+                " or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) <= 16 *"
+                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144))"
             ),
             preferred="True",
             knobs=(
@@ -19887,8 +24583,13 @@ DESCRIPTION = runtime.Description(
                     "tile.u2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms)))"
-                        " // tile.i)"
+                        "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 //"
+                        " (2 * gpu.sms))) // tile.i, 64) if 640 < 4 *"
+                        " fit(128, min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms)))"
+                        " // tile.i) * cdiv(128, fit(128,"
+                        " min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) //"
+                        " tile.i)) else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 //"
+                        " (2 * gpu.sms))) // tile.i)"
                     ),
                     alternatives=(
                         (
@@ -19896,11 +24597,28 @@ DESCRIPTION = runtime.Description(
                             " (2 * gpu.sms))) // tile.i, 256))"
                         ),
                         (
-                            "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 //"
-                            " (2 * gpu.sms))) // tile.i, 16))"
+                            "fit(128, min(min(min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i, 64)"
+                            " if 640 < 4 * fit(128, min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i) *"
+                            " cdiv(128, fit(128, min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i))"
+                            " else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms)))"
+                            " // tile.i, 16))"
                         ),
                         (
-                            "fit(128, min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 //"
+                            "fit(128, min(min(min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i, 64)"
+                            " if 640 < 4 * fit(128, min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i) *"
+                            " cdiv(128, fit(128, min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i))"
+                            " else min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms)))"
+                            " // tile.i, 64) if 640 < 4 * fit(128,"
+                            " min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) //"
+                            " tile.i) * cdiv(128, fit(128, min(gpu.tile,"
+                            " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i))"
+                            " else min(min(gpu.tile, max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 //"
                             " (2 * gpu.sms))) // tile.i, 64)"
                             " if 640 < 4 * fit(128, min(gpu.tile,"
                             " max(512, M * (K / 128) * cdiv(N, 128) * 128 * 128 // (2 * gpu.sms))) // tile.i) *"
@@ -20270,7 +24988,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) or M * (K / 128) * N > 16 *"
+                        " 262144) or M * (K / 128) * N + M * (K / 128) * cdiv(N, 128) > 16 *"
                         " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                     ),
                 ),
@@ -20380,7 +25098,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -20732,13 +25452,13 @@ DESCRIPTION = runtime.Description(
                     "split.u",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(cdiv(N, 128), tile.u), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m) * cdiv(g_slab_length, tile.g), 1))"
+                        "fit(cdiv(cdiv(N, 128), tile.u), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m) * cdiv(g_slab_length, tile.g), 1), 1))"
                     ),
                     alternatives=(
                         (
                             "fit(cdiv(cdiv(N, 128), tile.u), 4 *"
-                            " (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(g_slab_length, tile.g), 1)))"
+                            " max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(g_slab_length, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -21394,7 +26114,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -22706,7 +27426,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -23697,7 +28419,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -24820,7 +29542,9 @@ DESCRIPTION = runtime.Description(
                         (
                             "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) * stream.rows_stream_1 <= 2 *"
+                            " gpu.sms else 32) if stream.rows_stream_1 <= 32"
                             " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
                             " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
@@ -25812,7 +30536,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

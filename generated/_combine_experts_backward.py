@@ -47,8 +47,8 @@ def combine_experts_backward_tiled(
     dy_stride_0, dy_stride_1, place_stride_0, place_stride_1, gate_stride_0, gate_stride_1, dx_stride_0, dx_stride_1,
     n_tiles, r_tiles, R, N, M, P,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dx: tl.constexpr,
+    N_SECTORS: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -65,11 +65,13 @@ def combine_experts_backward_tiled(
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
             kl.prefetch(place_ptrs, m_mask & r_mask)
-            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
-            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
-            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-            kl.prefetch(gate_ptrs, m_mask & r_mask)
+            if want_dx:
+                n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+                dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+                kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
+            if want_dx:
+                gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+                kl.prefetch(gate_ptrs, m_mask & r_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[place[m, r], n] = dy[m, n] * gate[m, r]
@@ -159,8 +161,8 @@ def combine_experts_backward_split(
     dy_stride_0, dy_stride_1, place_stride_0, place_stride_1, gate_stride_0, gate_stride_1, dx_stride_0, dx_stride_1,
     n_tiles, r_tiles, R, N, M, P,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dx: tl.constexpr,
+    N_SECTORS: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -175,13 +177,16 @@ def combine_experts_backward_split(
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
-            kl.prefetch(place_ptrs, m_mask & r_mask)
-            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
-            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
-            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-            kl.prefetch(gate_ptrs, m_mask & r_mask)
+            if want_dx:
+                place_ptrs = place_ptr + m * place_stride_0 + r * place_stride_1
+                kl.prefetch(place_ptrs, m_mask & r_mask)
+            if want_dx:
+                n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+                dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+                kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
+            if want_dx:
+                gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+                kl.prefetch(gate_ptrs, m_mask & r_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[place[m, r], n] = dy[m, n] * gate[m, r]
@@ -238,8 +243,8 @@ def combine_experts_backward_row(
     r_tiles, R, N, M, P,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr,
-    W: tl.constexpr, HAS_CHECK: tl.constexpr,
+    want_dx: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DGATE: tl.constexpr, W: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx, dgate."""
     pid = tl.program_id(0).to(INT)
@@ -257,8 +262,9 @@ def combine_experts_backward_row(
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
-        gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-        kl.prefetch(gate_ptrs, m_mask & r_mask)
+        if want_dx:
+            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+            kl.prefetch(gate_ptrs, m_mask & r_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[place[m, r], n] = dy[m, n] * gate[m, r]
@@ -298,9 +304,9 @@ def combine_experts_backward_looped(
     dx_stride_0, dx_stride_1, dgate_stride_0, dgate_stride_1,
     r_tiles, R, N, M, P,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr, W: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    N_SECTORS: tl.constexpr, want_dx: tl.constexpr, EVICT: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr,
+    W: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx, dgate."""
     pid = tl.program_id(0).to(INT)
@@ -317,8 +323,9 @@ def combine_experts_backward_looped(
         dy_ptrs_2 = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
         kl.prefetch(place_ptrs, m_mask & r_mask)
-        gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-        kl.prefetch(gate_ptrs, m_mask & r_mask)
+        if want_dx:
+            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+            kl.prefetch(gate_ptrs, m_mask & r_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[place[m, r], n] = dy[m, n] * gate[m, r]
@@ -358,4 +365,4 @@ def combine_experts_backward_looped(
         )
 
 
-KERNEL = runtime.Kernel(combine_experts_backward, DESCRIPTION, digest="254e0fec9278")
+KERNEL = runtime.Kernel(combine_experts_backward, DESCRIPTION, digest="987da545f24a")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="combine_experts_backward",
-    digest="254e0fec9278",
+    digest="987da545f24a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="c42f8bc46a80",
+            digest="787b79fd6f11",
             applies="not want_dgate",
             preferred="True",
             knobs=(
@@ -327,6 +327,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         "config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dx",
                         "cdiv(tile.n, 16)",
                         "want_dx",
                         "dtype(T)",
@@ -342,7 +343,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="b9abadc71c6b",
+            digest="f0cdb160321d",
             preferred="M * R < 4 * gpu.sms and N > 8192 and want_dgate",
             knobs=(
                 runtime.Knob(
@@ -382,9 +383,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1))",
+                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1)))",
+                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(R, tile.r), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -974,6 +975,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dx",
                         "cdiv(tile.n, 16)",
                         "want_dx",
                         "dtype(T)",
@@ -1018,7 +1020,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="1a81106093cb",
+            digest="098468fdd952",
             preferred="next_power_of_2(N) <= 16384 and want_dgate",
             knobs=(
                 runtime.Knob(
@@ -1041,6 +1043,13 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(M, min(min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
                             " (tile.r * next_power_of_2(N)), gpu.tile // 2 // (tile.r * next_power_of_2(N))))"
+                        ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (tile.r * next_power_of_2(N)))"
+                            " if min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) // (tile.r * next_power_of_2(N))"
+                            " > 1 else min(gpu.tile, max(512, M * R * N // (2 * gpu.sms))) //"
+                            " (tile.r * next_power_of_2(N)))"
                         ),
                     ),
                 ),
@@ -1391,6 +1400,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
+                        "want_dx",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "want_dx",
                         "dtype(T)",
@@ -1408,7 +1418,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="23be1654d056",
+            digest="c1f1ff6e41d2",
             preferred="N > 8192 and want_dgate",
             knobs=(
                 runtime.Knob(
@@ -1747,6 +1757,7 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, N, stride2.dy, stride2.x, stride2.dx if want_dx else 0) < 16 else 1"
                         ),
                         "cdiv(tile.n, 16)",
+                        "want_dx",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "tile.n",
                         "config.stages",

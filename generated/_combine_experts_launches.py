@@ -73,9 +73,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))",
+                    "fit(cdiv(R, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1)))",
+                        "fit(cdiv(R, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),

@@ -52,9 +52,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(V, tile.v), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -666,12 +666,23 @@ DESCRIPTION = runtime.Description(
                             "fit(M, min(min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V),"
                             " gpu.tile // 2 // next_power_of_2(V)))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
+                            " if min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V) > 1"
+                            " else min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // next_power_of_2(V))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "cache",

@@ -59,9 +59,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.v",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(V, tile.v), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(V, tile.v), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(V, tile.v), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),

@@ -148,7 +148,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="split",
             digest="3af6800168a7",
-            preferred="N * M < 4 * gpu.sms and N > 8192",
+            preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -185,9 +185,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1))",
+                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(N, tile.j) * cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),

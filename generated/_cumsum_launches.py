@@ -163,7 +163,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="split",
             digest="d387ccdc84ab",
-            preferred="N * M < 4 * gpu.sms and N > 8192",
+            preferred="M * cdiv(N, 256) < 4 * gpu.sms and N > 128",
             knobs=(
                 runtime.Knob(
                     "tile.j",
@@ -200,9 +200,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.j), 4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1))",
+                    "fit(cdiv(N, tile.j), max(4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.j), 4 * (4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(N, tile.j), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n) * cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),

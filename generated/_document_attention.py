@@ -1278,7 +1278,7 @@ def document_attention_looped(
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-    row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+    row_max = tl.full((BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
     document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
@@ -1313,9 +1313,13 @@ def document_attention_looped(
         mask = j_mask & (document == document_j) & ((j <= i) | (not causal))
         s = scale * total
         score = tl.where(mask, s, float("-inf"))
-        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+        row_max, rescale, p = kl.online_softmax(row_max, score, score)
         row_sum_acc = row_sum_acc * rescale + p
         weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+    greatest = kl.max(row_max, 2, keep_dims=True)
+    rescale = kl.rescaling(row_max, greatest)
+    row_sum_acc *= rescale
+    weighted_acc *= rescale
     row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
     weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
@@ -1325,4 +1329,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d921458093e2")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="de522df807e6")

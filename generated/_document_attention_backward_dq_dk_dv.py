@@ -779,6 +779,136 @@ def document_attention_backward_dq_dk_dv_dq_stream_merge(
 
 
 @triton.jit(do_not_specialize=["G"])
+def document_attention_backward_dq_dk_dv_dq_looped(
+    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, document_ptr, dq_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    document_stride_0, document_stride_1,
+    dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
+    d_tiles, i_tiles, h_tiles, N, D, E, G,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, want_dq: tl.constexpr,
+    D_SECTORS: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, causal: tl.constexpr,
+    T: tl.constexpr, HAS_DQ: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // i_tiles // h_tiles
+    pid_h = pid // d_tiles // i_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
+    h_mask = h < G * R
+    pid_i = pid // d_tiles % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, :, None, None]
+    i_mask = i < N
+    pid_d = pid % d_tiles
+    d_2 = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+    if OVERLAP == "prefetch":
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = j_2 < N
+        if want_dq:
+            document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
+            kl.prefetch(document_ptrs, i_mask & (pid_h == 0) & (pid_d == 0))
+        if want_dq:
+            document_j_ptrs_2 = document_ptr + b * document_stride_0 + j_2 * document_stride_1
+            kl.prefetch(document_j_ptrs_2, j_mask_2 & (pid_h == 0) & (pid_i == 0) & (pid_d == 0))
+        if want_dq:
+            saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
+            kl.prefetch(saved_lse_ptrs, h_mask & i_mask)
+        if want_dq:
+            delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
+            kl.prefetch(delta_ptrs, h_mask & i_mask)
+        if want_dq:
+            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_3 = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j_2 * k_stride_2, ALIGN)
+                + d_sector * k_stride_3
+            )
+            k_mask = h_mask & j_mask_2 & (d_sector < kl.multiple_of(D, ALIGN))
+            kl.prefetch(k_ptrs_3, k_mask & (pid_i == 0))
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+
+    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+    document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
+    document = tl.load(document_ptrs, i_mask, other=0).to(INT)
+
+    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
+    saved_lse = tl.load(saved_lse_ptrs, h_mask & i_mask)
+
+    # dq[b, h, i, d] = sum(j if seen: T(p * (dp - delta[b, h, i])) * k[b, h // R, j, d]) * scale
+    delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
+    delta = tl.load(delta_ptrs, h_mask & i_mask)
+
+    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+    for j_start in range(0, N, BLOCK_J):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask = j < N
+
+        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+        document_j_ptrs = document_ptr + b * document_stride_0 + j * document_stride_1
+        document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+        k_ptrs_2 = (
+            k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d_2 * k_stride_3
+        )
+        k_2 = tl.load(k_ptrs_2, h_mask & j_mask & d_mask_2).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
+            q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
+            k_ptrs = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
+            )
+            k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+        dp_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # let dp = sum(e: do[b, h, i, e] * v[b, h // R, j, e])
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+            )
+            do = tl.load(do_ptrs, h_mask & i_mask & e_mask).to(tl.float32)
+            v_ptrs = (
+                v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2, ALIGN) + e * v_stride_3
+            )
+            v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
+            dp_acc = tl.where(e_mask, dp_acc + do * v, dp_acc)
+        dp = tl.sum(dp_acc, 3, keep_dims=True)
+        mask = j_mask & (document == document_j) & ((j <= i) | (not causal))
+        s = scale * total
+
+        # let p = exp(s - shift)
+        p = tl.exp(s - shift)
+
+        # dq[b, h, i, d] = sum(j if seen: T(p * (dp - delta[b, h, i])) * k[b, h // R, j, d]) * scale
+        total_acc_2 = tl.where(mask, total_acc_2 + (p * (dp - delta)).to(T).to(tl.float32) * k_2, total_acc_2)
+    total = tl.sum(total_acc_2, 2, keep_dims=True)
+    if HAS_DQ:
+        # dq[b, h, i, d] = sum(j if seen: T(p * (dp - delta[b, h, i])) * k[b, h // R, j, d]) * scale
+        dq_ptrs = (
+            dq_ptr + kl.multiple_of(b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2, ALIGN) + d_2 * dq_stride_3
+        )
+        tl.store(dq_ptrs, (total * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["G"])
 def document_attention_backward_dq_dk_dv_stream_align(
     k_ptr, k_aligned_ptr,
     k_stride_0, k_stride_1, k_stride_2, k_stride_3,
@@ -1735,6 +1865,7 @@ def document_attention_backward_dq_dk_dv_looped(
                 # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
                 total_acc_2 = tl.where(mask, total_acc_2 + (p2 * (dp2 - delta)).to(T).to(tl.float32) * q_2, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DK:
             # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
             dk_ptrs = (
@@ -1803,6 +1934,7 @@ def document_attention_backward_dq_dk_dv_looped(
                 # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
                 total_acc_2 = tl.where(mask, total_acc_2 + p2.to(T).to(tl.float32) * do, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DV:
             # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
             dv_ptrs = (
@@ -2715,4 +2847,4 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="22c619a6c399")
+KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="0a5f7b128038")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention_backward_dq_dk_dv",
-    digest="22c619a6c399",
+    digest="0a5f7b128038",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,23 +39,56 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f1cca3a77a01",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and max(D, E) <= 512"
-            ),
+            digest="f6460634ff72",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
+                runtime.Knob(
+                    "variant_1",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                            " else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned'"
+                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
@@ -64,7 +97,7 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
                             " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'aligned'"
+                            " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                         ),
                     ),
                     group="_1",
@@ -75,20 +108,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_1 <= 16"
                         " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1)))"
+                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_1 <= 16"
+                            "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width_stream_1 > 256"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_1 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
                             " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))"
+                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -97,22 +132,60 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
+                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
                         " and tiles(B, 1) * tiles(G, 1) > 8"
                         " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                         " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
                         " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
                 ),
-                runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
+                runtime.Knob(
+                    "merge_1",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_1 == 'stream' else 8",
+                    group="_1",
+                ),
                 runtime.Knob(
                     "overlap_1",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
                     group="_1",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 256))",
+                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 256))",
+                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
                 runtime.Knob(
                     "tile.j_1",
                     (16, 32, 64, 128, 256),
@@ -123,10 +196,11 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2,"
                         " 65536) if tile.i_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_1 *"
                         " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
+                        " if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
                             " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
@@ -137,21 +211,22 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.i_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
                             " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
+                            " gpu.sms and tile.i_1 < 64 else"
+                            " max(fit(64 if tile.i_1 > 32 or 4 *"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -159,20 +234,47 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_1",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.j_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(N, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.d_looped_1, tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    (
+                        "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                        " if config.variant_1 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.i_1 == 16"
+                            "(2 if gpu.capability and tile.i_1 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
                             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -182,24 +284,24 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4, 5),
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.i_1 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and tile.j_1 > 32 else"
                             " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.i_1 < 64 and max(min(2,"
+                            "(3 if tile.i_1 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
                             " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -220,6 +322,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                         " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                         " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        " if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -232,6 +335,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
@@ -243,6 +347,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -254,6 +359,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -265,6 +371,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -276,32 +383,124 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
+                    "tile.i_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "128 if gpu.capability and tile.i_1 == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255"
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(N, min(2 * gpu.tile //"
+                        " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G * R *"
+                        " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile //"
+                            " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), gpu.tile // 2"
+                            " // max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G"
+                            " * R * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile //"
+                            " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G * R"
+                            " * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "registers_1",
+                    (128, 168, 255),
+                    (
+                        "(128 if gpu.capability and tile.i_1 == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
                             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
                             " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
                             " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
-                            " 32768 and config.warps_1 == 4 else 255"
+                            " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
                         ),
                     ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(G * R, min(2 * gpu.tile //"
+                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 * tile.j_looped_1 *"
+                        " tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) * cdiv(D, tile.d_looped_1) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) *"
+                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) *"
+                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "warps_looped_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+                        " if gpu.tile < launch.elements_looped_1"
+                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "stages_looped_1",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "overlap_looped_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_1 == 'stream'"
+                        " else ('late' if (B * cdiv(G * R, tile.h_looped_1) * cdiv(N, tile.i_looped_1) *"
+                        " cdiv(D, tile.d_looped_1) * max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 *"
+                        " tile.d_looped_1, tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) >"
+                        " 16384 * gpu.sms or cdiv(N, tile.j_looped_1) > 2)"
+                        " and B * cdiv(G * R, tile.h_looped_1) * cdiv(N, tile.i_looped_1) * cdiv(D, tile.d_looped_1) *"
+                        " max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "operands",
@@ -331,9 +530,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -511,7 +712,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_1 * float(D)"
                 " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -557,8 +758,26 @@ DESCRIPTION = runtime.Description(
                 " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
                 " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_looped_1 + (estimate.part2_looped_1 + 1.0 * estimate.part2_looped_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+                " max(estimate.part2_looped_1 * min(estimate.part49_looped_1 /"
+                " float(cdiv(estimate.part50_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part51_looped_1 +"
+                " estimate.part52_looped_1 + float(min(B * N + B * N, B * N) * 4) + float(estimate.part0_looped_1 * 4)"
+                " + float(estimate.part0_looped_1 * 4) + (0.0 + (estimate.part1_looped_1 if want_dq else 0.0))) /"
+                " rate.memory, estimate.part59_looped_1, estimate.part73_looped_1,"
+                " (estimate.part74_looped_1 * (estimate.part77_looped_1 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(N, tile.j_looped_1)) *"
+                " (0.0 + log2(float(estimate.part17_looped_1)) * 1.0 + log2(float(estimate.part30_looped_1)) * 1.0) +"
+                " 1.0 * (0.0 + log2(float(estimate.part22_looped_1)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_looped_1 * max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part58_looped_1) + max(estimate.part74_looped_1 * estimate.part77_looped_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part78_looped_1) + fitted.nest_not_overlapped *"
+                " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq"
+                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
@@ -1374,7 +1593,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1419,6 +1638,524 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_1",
+                    (
+                        "max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1)"
+                    ),
+                ),
+                ("estimate.part0_looped_1", "B * G * R * N"),
+                ("estimate.part1_looped_1", "float(estimate.part0_looped_1 * D * 2)"),
+                ("estimate.part2_looped_1", "float(min(B * G * R * D * N, B * G * N * D) * 2)"),
+                (
+                    "estimate.part3_looped_1",
+                    (
+                        "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
+                        " if stride1.document == 1 else 1"
+                    ),
+                ),
+                ("estimate.part4_looped_1", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                (
+                    "estimate.part5_looped_1",
+                    (
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
+                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq if want_dq"
+                        " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part6_looped_1", "max(estimate.part5_looped_1 if estimate.part5_looped_1 < 16 else 1, 1)"),
+                ("estimate.part7_looped_1", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
+                ("estimate.part8_looped_1", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part9_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part4_looped_1 < 16"
+                        " else estimate.part4_looped_1, 16, 8) if stride3.q == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part7_looped_1 < 16"
+                        " else estimate.part7_looped_1, 16, 8) if stride2.q == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part8_looped_1 < 16"
+                        " else estimate.part8_looped_1, 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_1",
+                    (
+                        "max(min(estimate.part9_looped_1,"
+                        " max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) //"
+                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_1",
+                    (
+                        "cdiv(tile.i_looped_1, min(tile.i_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1, tile.j_looped_1 *"
+                        " tile.d_looped_1)))"
+                    ),
+                ),
+                ("estimate.part12_looped_1", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part13_looped_1",
+                    (
+                        "max(min(min(1 if estimate.part12_looped_1 < 16 else estimate.part12_looped_1, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.h_looped_1),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, N) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, N), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_1",
+                    (
+                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1, tile.i_looped_1 *"
+                        " tile.j_looped_1 * tile.d_looped_1)))"
+                    ),
+                ),
+                ("estimate.part15_looped_1", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                (
+                    "estimate.part16_looped_1",
+                    (
+                        "max(min(min(1 if estimate.part15_looped_1 < 16 else estimate.part15_looped_1, 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.h_looped_1),"
+                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16"
+                        " else gcd(16, stride3.delta, stride2.delta, N), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.i_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part10_looped_1))",
+                ),
+                (
+                    "estimate.part18_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part17_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                ("estimate.part19_looped_1", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
+                ("estimate.part20_looped_1", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part21_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part19_looped_1 < 16"
+                        " else estimate.part19_looped_1, 16, 8) if stride2.k == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part20_looped_1 < 16"
+                        " else estimate.part20_looped_1, 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1,"
+                        " tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_1",
+                    "cdiv(tile.d_looped_1, estimate.part17_looped_1) * cdiv(tile.j_looped_1, estimate.part22_looped_1)",
+                ),
+                (
+                    "estimate.part24_looped_1",
+                    (
+                        "(0.5 if estimate.part21_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_looped_1 * estimate.part14_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part25_looped_1",
+                    "float(estimate.part23_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1)",
+                ),
+                ("estimate.part26_looped_1", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part27_looped_1", "gcd(16, stride4.do, stride3.do, stride1.do, N)"),
+                ("estimate.part28_looped_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part29_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part26_looped_1 < 16"
+                        " else estimate.part26_looped_1, 16, 8) if stride3.do == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part27_looped_1 < 16"
+                        " else estimate.part27_looped_1, 16, 8) if stride2.do == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part28_looped_1 < 16"
+                        " else estimate.part28_looped_1, 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part30_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part10_looped_1))",
+                ),
+                (
+                    "estimate.part31_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                ("estimate.part32_looped_1", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
+                ("estimate.part33_looped_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part34_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part32_looped_1 < 16"
+                        " else estimate.part32_looped_1, 16, 8) if stride2.v == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part33_looped_1 < 16"
+                        " else estimate.part33_looped_1, 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_1",
+                    "cdiv(tile.e_looped_1, estimate.part30_looped_1) * cdiv(tile.j_looped_1, estimate.part22_looped_1)",
+                ),
+                (
+                    "estimate.part36_looped_1",
+                    (
+                        "16.0 + (0.0 + (1.0 if min(estimate.part3_looped_1, tile.i_looped_1) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_looped_1) +"
+                        " (1.0 if estimate.part13_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1) +"
+                        " (1.0 if estimate.part16_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11_looped_1, estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part18_looped_1))) + max(max(0.0 +"
+                        " (0.5 if estimate.part9_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_looped_1) + estimate.part24_looped_1 + estimate.part25_looped_1 +"
+                        " fitted.nest_registers * float(max(estimate.part18_looped_1, estimate.part23_looped_1 *"
+                        " estimate.part14_looped_1)), 0.0 +"
+                        " (0.5 if estimate.part29_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_looped_1) +"
+                        " (0.5 if estimate.part34_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35_looped_1 * estimate.part14_looped_1) +"
+                        " float(estimate.part35_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1) +"
+                        " fitted.nest_registers * float(max(estimate.part31_looped_1, estimate.part35_looped_1 *"
+                        " estimate.part14_looped_1))), 0.0 +"
+                        " (1.0 if min(estimate.part3_looped_1, tile.j_looped_1) > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.j_looped_1, estimate.part22_looped_1)) + estimate.part24_looped_1 +"
+                        " estimate.part25_looped_1 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j_looped_1, estimate.part22_looped_1), estimate.part23_looped_1 *"
+                        " estimate.part14_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part37_looped_1",
+                    (
+                        "min(min(estimate.part36_looped_1, 255.0), rate.registers /"
+                        " float(config.warps_looped_1 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part38_looped_1", "config.stages_looped_1 if estimate.part10_looped_1 > 1 else 1"),
+                ("estimate.part39_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
+                ("estimate.part40_looped_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i_looped_1))"),
+                ("estimate.part41_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
+                (
+                    "estimate.part42_looped_1",
+                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part43_looped_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j_looped_1))"),
+                (
+                    "estimate.part44_looped_1",
+                    "1.0 * estimate.part39_looped_1 * estimate.part43_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part45_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
+                (
+                    "estimate.part46_looped_1",
+                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part47_looped_1",
+                    "1.0 * estimate.part45_looped_1 * estimate.part43_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part48_looped_1", "1.0 * estimate.part40_looped_1 * estimate.part41_looped_1 * 4.0"),
+                (
+                    "estimate.part49_looped_1",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part37_looped_1, rate.threads) /"
+                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part38_looped_1 - 1) *"
+                        " (0.0 + estimate.part42_looped_1 + estimate.part44_looped_1),"
+                        " float(estimate.part38_looped_1 - 1) *"
+                        " (0.0 + estimate.part46_looped_1 + estimate.part47_looped_1)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part43_looped_1 * 4.0 + estimate.part44_looped_1)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part40_looped_1 * 4.0 + estimate.part48_looped_1 +"
+                        " estimate.part48_looped_1)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part50_looped_1",
+                    (
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_1) * tiles(N, tile.i_looped_1) *"
+                        " tiles(D, tile.d_looped_1)"
+                    ),
+                ),
+                ("estimate.part51_looped_1", "float(estimate.part0_looped_1 * E * 2)"),
+                ("estimate.part52_looped_1", "float(min(estimate.part0_looped_1 * E, B * G * N * E) * 2)"),
+                ("estimate.part53_looped_1", "cdiv(N, tile.j_looped_1) * cdiv(D, tile.d_looped_1)"),
+                (
+                    "estimate.part54_looped_1",
+                    (
+                        "estimate.part44_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part43_looped_1 if stride2.k == 1 else 1.0), estimate.part39_looped_1"
+                        " * (estimate.part43_looped_1 if estimate.part39_looped_1 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part55_looped_1", "cdiv(N, tile.j_looped_1) * cdiv(E, tile.e_looped_1)"),
+                (
+                    "estimate.part56_looped_1",
+                    "fitted.nest_l1_hit if float(B * N * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part57_looped_1",
+                    "fitted.nest_l1_hit if float(estimate.part0_looped_1 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part58_looped_1",
+                    (
+                        "(0.0 + float(estimate.part53_looped_1) *"
+                        " (0.0 + estimate.part42_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
+                        " if stride3.q == 1 else 1.0), estimate.part40_looped_1 *"
+                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part39_looped_1 *"
+                        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part54_looped_1) +"
+                        " float(estimate.part55_looped_1) *"
+                        " (0.0 + estimate.part46_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
+                        " if stride3.do == 1 else 1.0), estimate.part40_looped_1 *"
+                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part45_looped_1 *"
+                        " (estimate.part40_looped_1 if estimate.part45_looped_1 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part51_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part47_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43_looped_1 if stride2.v == 1"
+                        " else 1.0), estimate.part45_looped_1 *"
+                        " (estimate.part43_looped_1 if estimate.part45_looped_1 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part52_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(cdiv(N, tile.j_looped_1)) *"
+                        " (0.0 + 1.0 * estimate.part43_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part43_looped_1"
+                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part56_looped_1 / 1.0 +"
+                        " estimate.part54_looped_1) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part40_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40_looped_1"
+                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part56_looped_1 / 1.0 +"
+                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41_looped_1 if stride2.saved_lse == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part57_looped_1 / 1.0 +"
+                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41_looped_1 if stride2.delta == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part57_looped_1 / 1.0 +"
+                        " (estimate.part42_looped_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.dq == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part39_looped_1 * (estimate.part40_looped_1"
+                        " if estimate.part39_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part36_looped_1 - estimate.part37_looped_1) *"
+                        " float(config.warps_looped_1 * gpu.warp_size) *"
+                        " float(max(estimate.part53_looped_1, estimate.part55_looped_1, cdiv(N, tile.j_looped_1),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_1",
+                    "float(cdiv(estimate.part50_looped_1, gpu.sms)) * estimate.part58_looped_1 / rate.clock",
+                ),
+                (
+                    "estimate.part60_looped_1",
+                    (
+                        "estimate.part23_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1 *"
+                        " (3 if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part61_looped_1",
+                    "estimate.part23_looped_1 * estimate.part14_looped_1 * (1 if want_dq else 0)",
+                ),
+                (
+                    "estimate.part62_looped_1",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part23_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part21_looped_1)) + (0.0"
+                        " if min(estimate.part21_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.j_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part23_looped_1 * estimate.part14_looped_1))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_1",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38_looped_1 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part64_looped_1",
+                    (
+                        "cdiv(tile.j_looped_1, estimate.part22_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_1",
+                    "cdiv(tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part66_looped_1",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, G * R)"
+                    ),
+                ),
+                (
+                    "estimate.part68_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, N)"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part67_looped_1 < 16"
+                        " else estimate.part67_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part68_looped_1 < 16"
+                        " else estimate.part68_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part69_looped_1 < 16"
+                        " else estimate.part69_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_1",
+                    "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part10_looped_1, tile.d_looped_1))",
+                ),
+                (
+                    "estimate.part72_looped_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part53_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part60_looped_1 + estimate.part18_looped_1 +"
+                        " estimate.part61_looped_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part18_looped_1, estimate.part9_looped_1)) / 1.0 +"
+                        " estimate.part62_looped_1) + 0.0 + estimate.part63_looped_1) +"
+                        " float(estimate.part55_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part35_looped_1 * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1 * (3 if want_dq else 0) + estimate.part31_looped_1 +"
+                        " estimate.part35_looped_1 * estimate.part14_looped_1 * (1 if want_dq else 0)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31_looped_1, estimate.part29_looped_1))"
+                        " + (0.0 if min(estimate.part29_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part34_looped_1)) + (0.0"
+                        " if min(estimate.part34_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.j_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part35_looped_1 * estimate.part14_looped_1))) / 1.0) + 0.0 +"
+                        " estimate.part63_looped_1) + float(cdiv(N, tile.j_looped_1)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part22_looped_1) +"
+                        " cdiv(tile.j_looped_1, estimate.part22_looped_1) * estimate.part11_looped_1 * 4 +"
+                        " estimate.part60_looped_1 + estimate.part64_looped_1 * (13 if want_dq else 0) +"
+                        " estimate.part61_looped_1) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.j_looped_1, estimate.part22_looped_1),"
+                        " min(estimate.part3_looped_1, tile.j_looped_1))) +"
+                        " (0.0 if min(estimate.part3_looped_1, tile.j_looped_1,"
+                        " cdiv(tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.j_looped_1, estimate.part22_looped_1)))) / 1.0 + estimate.part62_looped_1) +"
+                        " (0.0 + float(estimate.part64_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_looped_1, estimate.part10_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part17_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part10_looped_1)) else 0.0)) * 1.0 +"
+                        " float(estimate.part64_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_1, estimate.part10_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part30_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part10_looped_1)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14_looped_1 * (20 if want_dq else 0) +"
+                        " estimate.part11_looped_1 + estimate.part18_looped_1 * (1 if want_dq else 0) +"
+                        " estimate.part11_looped_1 * estimate.part14_looped_1 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1,"
+                        " min(estimate.part3_looped_1, tile.i_looped_1))) +"
+                        " (0.0 if min(estimate.part3_looped_1, tile.i_looped_1,"
+                        " cdiv(tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part13_looped_1)) + (0.0"
+                        " if min(estimate.part13_looped_1, estimate.part65_looped_1) == 0"
+                        " else estimate.part66_looped_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part16_looped_1)) + (0.0"
+                        " if min(estimate.part16_looped_1, estimate.part65_looped_1) == 0"
+                        " else estimate.part66_looped_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_looped_1, estimate.part70_looped_1)) +"
+                        " (0.0 if min(estimate.part70_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_looped_1))) /"
+                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part18_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_1)) +"
+                        " (fitted.nest_across_warps if estimate.part22_looped_1 > estimate.part71_looped_1 else 0.0))"
+                        " * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_looped_1",
+                    (
+                        "float(cdiv(estimate.part50_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+                        " estimate.part72_looped_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_looped_1",
+                    "max(float(cdiv(estimate.part50_looped_1, gpu.sms)) / estimate.part49_looped_1, 1.0)",
+                ),
+                (
+                    "estimate.part75_looped_1",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38_looped_1 - 1)))",
+                ),
+                ("estimate.part76_looped_1", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part77_looped_1",
+                    (
+                        "0.0 + float(estimate.part53_looped_1) * estimate.part75_looped_1 +"
+                        " float(estimate.part55_looped_1) * estimate.part75_looped_1 + float(cdiv(N, tile.j_looped_1))"
+                        " * estimate.part76_looped_1 + 1.0 * estimate.part76_looped_1"
+                    ),
+                ),
+                ("estimate.part78_looped_1", "float(estimate.part50_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("stride5.partial_sum", "B * G * N * D if split.i_r > 1 else 0"),
                 ("stride4.partial_sum", "G * N * D if B > 1 else 0"),
                 ("stride3.partial_sum", "N * D if G > 1 else 0"),
@@ -2263,6 +3000,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
+                (
+                    "config.variant_1 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                ),
+                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
+                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -2343,6 +3087,43 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
+                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.i_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
+                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'looped' or tile.i_looped_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
+                    " next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(G * R)) <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
+                "config.variant_1 != 'looped' or tile.i_1 == 16",
+                "config.variant_1 != 'looped' or config.group_1 == 1",
+                "config.variant_1 != 'looped' or config.merge_1 == 8",
+                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.j_1 == 16",
+                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'looped' or config.warps_1 == 1",
+                "config.variant_1 != 'looped' or config.stages_1 == 1",
+                "config.variant_1 != 'looped' or split.j_1 == 1",
+                "config.variant_1 != 'looped' or config.registers_1 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -2887,6 +3668,52 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "document_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_1) * tiles(N, tile.i_looped_1) *"
+                        " tiles(D, tile.d_looped_1) if config.variant_1 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_1",
+                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "document", "dq"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, tile.d_looped_1)",
+                        "tiles(N, tile.i_looped_1)",
+                        "tiles(G * R, tile.h_looped_1)",
+                        "N",
+                        "D",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h_looped_1",
+                        "R",
+                        "tile.i_looped_1",
+                        "tile.d_looped_1",
+                        (
+                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
+                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
+                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.d_looped_1, D)",
+                        "config.overlap_looped_1",
+                        "tile.j_looped_1",
+                        "want_dq",
+                        "cdiv(tile.d_looped_1, 16)",
+                        "config.stages_looped_1",
+                        "tile.e_looped_1",
+                        "divides(tile.e_looped_1, E)",
+                        "causal",
+                        "dtype(T)",
+                        "want_dq",
+                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
                     "document_attention_backward_dq_dk_dv_stream_align",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
@@ -3276,24 +4103,56 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="400dc422098c",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
-            ),
+            digest="b44e07070719",
+            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
+                runtime.Knob(
+                    "variant_1",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                            " else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned'"
+                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
@@ -3302,7 +4161,7 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
                             " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                            " and R > 0 else 'aligned'"
+                            " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                         ),
                     ),
                     group="_1",
@@ -3313,20 +4172,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_1 <= 16"
                         " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1)))"
+                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_1 <= 16"
+                            "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width_stream_1 > 256"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_1 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
                             " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))"
+                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -3335,22 +4196,60 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
+                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
                         " and tiles(B, 1) * tiles(G, 1) > 8"
                         " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                         " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
                         " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
                 ),
-                runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
+                runtime.Knob(
+                    "merge_1",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_1 == 'stream' else 8",
+                    group="_1",
+                ),
                 runtime.Knob(
                     "overlap_1",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
                     group="_1",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 256))",
+                        "1 if config.variant_1 == 'stream' else fit(E, min(2 * gpu.tile, 16))",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 256))",
+                        "1 if config.variant_1 == 'stream' else fit(D, min(2 * gpu.tile, 64))",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
                 runtime.Knob(
                     "tile.j_1",
                     (16, 32, 64, 128, 256),
@@ -3361,10 +4260,11 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2,"
                         " 65536) if tile.i_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_1 *"
                         " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
+                        " if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
                             " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
@@ -3375,21 +4275,22 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.i_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.i_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
                             " stream.key_bytes_stream_1), 16) if tile.i_1 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i_1 > 32"
-                            " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
-                            " gpu.sms or stream.key_bytes_stream_1 > 256"
+                            " gpu.sms and tile.i_1 < 64 else"
+                            " max(fit(64 if tile.i_1 > 32 or 4 *"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.i_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16)) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -3397,20 +4298,47 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_1",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.i_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.j_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(N, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.d_looped_1, tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    (
+                        "(8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                        " if config.variant_1 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.i_1 == 16"
+                            "(2 if gpu.capability and tile.i_1 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
                             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -3420,24 +4348,24 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4, 5),
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.i_1 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and tile.j_1 > 32 else"
                             " max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.i_1 < 64 and max(min(2,"
+                            "(3 if tile.i_1 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
                             " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -3458,6 +4386,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                         " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                         " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        " if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -3470,6 +4399,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
@@ -3481,6 +4411,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3492,6 +4423,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3503,6 +4435,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3514,32 +4447,124 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
+                    "tile.i_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "128 if gpu.capability and tile.i_1 == 16"
-                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255"
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(N, min(2 * gpu.tile //"
+                        " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G * R *"
+                        " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile //"
+                            " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), gpu.tile // 2"
+                            " // max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G"
+                            " * R * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(N, min(2 * gpu.tile //"
+                            " max(tile.j_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.e_looped_1), N * B * G * R"
+                            " * cdiv(D, tile.d_looped_1) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "registers_1",
+                    (128, 168, 255),
+                    (
+                        "(128 if gpu.capability and tile.i_1 == 16"
+                        " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
                             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
                             " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
                             " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
                             " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
-                            " 32768 and config.warps_1 == 4 else 255"
+                            " 32768 and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
                         ),
                     ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(G * R, min(2 * gpu.tile //"
+                        " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 * tile.j_looped_1 *"
+                        " tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) * cdiv(D, tile.d_looped_1) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) *"
+                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.i_looped_1 *"
+                            " tile.j_looped_1 * tile.e_looped_1), G * R * B * cdiv(N, tile.i_looped_1) *"
+                            " cdiv(D, tile.d_looped_1) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "warps_looped_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+                        " if gpu.tile < launch.elements_looped_1"
+                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "stages_looped_1",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "overlap_looped_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_1 == 'stream'"
+                        " else ('late' if (B * cdiv(G * R, tile.h_looped_1) * cdiv(N, tile.i_looped_1) *"
+                        " cdiv(D, tile.d_looped_1) * max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 *"
+                        " tile.d_looped_1, tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) >"
+                        " 16384 * gpu.sms or cdiv(N, tile.j_looped_1) > 2)"
+                        " and B * cdiv(G * R, tile.h_looped_1) * cdiv(N, tile.i_looped_1) * cdiv(D, tile.d_looped_1) *"
+                        " max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -3669,7 +4694,7 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_1 * float(D)"
                 " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_1 * D)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -3715,10 +4740,28 @@ DESCRIPTION = runtime.Description(
                 " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
                 " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 2.0 * estimate.part1 *"
+                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_looped_1 + (estimate.part2_looped_1 + 1.0 * estimate.part2_looped_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+                " max(estimate.part2_looped_1 * min(estimate.part49_looped_1 /"
+                " float(cdiv(estimate.part50_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part51_looped_1 +"
+                " estimate.part52_looped_1 + float(min(B * N + B * N, B * N) * 4) + float(estimate.part0_looped_1 * 4)"
+                " + float(estimate.part0_looped_1 * 4) + (0.0 + (estimate.part1_looped_1 if want_dq else 0.0))) /"
+                " rate.memory, estimate.part59_looped_1, estimate.part73_looped_1,"
+                " (estimate.part74_looped_1 * (estimate.part77_looped_1 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(N, tile.j_looped_1)) *"
+                " (0.0 + log2(float(estimate.part17_looped_1)) * 1.0 + log2(float(estimate.part30_looped_1)) * 1.0) +"
+                " 1.0 * (0.0 + log2(float(estimate.part22_looped_1)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_looped_1 * max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part58_looped_1) + max(estimate.part74_looped_1 * estimate.part77_looped_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part78_looped_1) + fitted.nest_not_overlapped *"
+                " (estimate.part59_looped_1 + estimate.part73_looped_1 + estimate.part78_looped_1) if want_dq"
+                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part1 + 2.0 * estimate.part1 *"
                 " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part71, 1.0), 0.0)) +"
                 " (estimate.part72 + 1.0 * estimate.part72 *"
                 " max(1.0 - estimate.part2 / max(estimate.part72 * estimate.part71, 1.0), 0.0)) +"
@@ -4507,7 +5550,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4552,6 +5595,524 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_1",
+                    (
+                        "max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1)"
+                    ),
+                ),
+                ("estimate.part0_looped_1", "B * G * R * N"),
+                ("estimate.part1_looped_1", "float(estimate.part0_looped_1 * D * 2)"),
+                ("estimate.part2_looped_1", "float(min(B * G * R * D * N, B * G * N * D) * 2)"),
+                (
+                    "estimate.part3_looped_1",
+                    (
+                        "min(1 if gcd(16, stride2.document, N) < 16 else gcd(16, stride2.document, N), 16, 4)"
+                        " if stride1.document == 1 else 1"
+                    ),
+                ),
+                ("estimate.part4_looped_1", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                (
+                    "estimate.part5_looped_1",
+                    (
+                        "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k, stride4.do,"
+                        " stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq if want_dq"
+                        " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part6_looped_1", "max(estimate.part5_looped_1 if estimate.part5_looped_1 < 16 else 1, 1)"),
+                ("estimate.part7_looped_1", "gcd(16, stride4.q, stride3.q, stride1.q, N)"),
+                ("estimate.part8_looped_1", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part9_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part4_looped_1 < 16"
+                        " else estimate.part4_looped_1, 16, 8) if stride3.q == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part7_looped_1 < 16"
+                        " else estimate.part7_looped_1, 16, 8) if stride2.q == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part8_looped_1 < 16"
+                        " else estimate.part8_looped_1, 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_1",
+                    (
+                        "max(min(estimate.part9_looped_1,"
+                        " max(tile.h_looped_1 * tile.i_looped_1 * tile.j_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                        " tile.i_looped_1 * tile.j_looped_1 * tile.e_looped_1) //"
+                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_1",
+                    (
+                        "cdiv(tile.i_looped_1, min(tile.i_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1, tile.j_looped_1 *"
+                        " tile.d_looped_1)))"
+                    ),
+                ),
+                ("estimate.part12_looped_1", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part13_looped_1",
+                    (
+                        "max(min(min(1 if estimate.part12_looped_1 < 16 else estimate.part12_looped_1, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.h_looped_1),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, N) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, N), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_1",
+                    (
+                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1, tile.i_looped_1 *"
+                        " tile.j_looped_1 * tile.d_looped_1)))"
+                    ),
+                ),
+                ("estimate.part15_looped_1", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                (
+                    "estimate.part16_looped_1",
+                    (
+                        "max(min(min(1 if estimate.part15_looped_1 < 16 else estimate.part15_looped_1, 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.h_looped_1),"
+                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, N) < 16"
+                        " else gcd(16, stride3.delta, stride2.delta, N), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.i_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part10_looped_1))",
+                ),
+                (
+                    "estimate.part18_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part17_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                ("estimate.part19_looped_1", "gcd(16, stride4.k, stride3.k, stride1.k, N)"),
+                ("estimate.part20_looped_1", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part21_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part19_looped_1 < 16"
+                        " else estimate.part19_looped_1, 16, 8) if stride2.k == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part20_looped_1 < 16"
+                        " else estimate.part20_looped_1, 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part10_looped_1,"
+                        " tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_1",
+                    "cdiv(tile.d_looped_1, estimate.part17_looped_1) * cdiv(tile.j_looped_1, estimate.part22_looped_1)",
+                ),
+                (
+                    "estimate.part24_looped_1",
+                    (
+                        "(0.5 if estimate.part21_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_looped_1 * estimate.part14_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part25_looped_1",
+                    "float(estimate.part23_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1)",
+                ),
+                ("estimate.part26_looped_1", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part27_looped_1", "gcd(16, stride4.do, stride3.do, stride1.do, N)"),
+                ("estimate.part28_looped_1", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part29_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part26_looped_1 < 16"
+                        " else estimate.part26_looped_1, 16, 8) if stride3.do == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part27_looped_1 < 16"
+                        " else estimate.part27_looped_1, 16, 8) if stride2.do == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part28_looped_1 < 16"
+                        " else estimate.part28_looped_1, 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part30_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part10_looped_1))",
+                ),
+                (
+                    "estimate.part31_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part30_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                ("estimate.part32_looped_1", "gcd(16, stride4.v, stride3.v, stride1.v, N)"),
+                ("estimate.part33_looped_1", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part34_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part32_looped_1 < 16"
+                        " else estimate.part32_looped_1, 16, 8) if stride2.v == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part33_looped_1 < 16"
+                        " else estimate.part33_looped_1, 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_1",
+                    "cdiv(tile.e_looped_1, estimate.part30_looped_1) * cdiv(tile.j_looped_1, estimate.part22_looped_1)",
+                ),
+                (
+                    "estimate.part36_looped_1",
+                    (
+                        "16.0 + (0.0 + (1.0 if min(estimate.part3_looped_1, tile.i_looped_1) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_looped_1) +"
+                        " (1.0 if estimate.part13_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1) +"
+                        " (1.0 if estimate.part16_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11_looped_1, estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part18_looped_1))) + max(max(0.0 +"
+                        " (0.5 if estimate.part9_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_looped_1) + estimate.part24_looped_1 + estimate.part25_looped_1 +"
+                        " fitted.nest_registers * float(max(estimate.part18_looped_1, estimate.part23_looped_1 *"
+                        " estimate.part14_looped_1)), 0.0 +"
+                        " (0.5 if estimate.part29_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_looped_1) +"
+                        " (0.5 if estimate.part34_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part35_looped_1 * estimate.part14_looped_1) +"
+                        " float(estimate.part35_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1) +"
+                        " fitted.nest_registers * float(max(estimate.part31_looped_1, estimate.part35_looped_1 *"
+                        " estimate.part14_looped_1))), 0.0 +"
+                        " (1.0 if min(estimate.part3_looped_1, tile.j_looped_1) > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.j_looped_1, estimate.part22_looped_1)) + estimate.part24_looped_1 +"
+                        " estimate.part25_looped_1 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j_looped_1, estimate.part22_looped_1), estimate.part23_looped_1 *"
+                        " estimate.part14_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part37_looped_1",
+                    (
+                        "min(min(estimate.part36_looped_1, 255.0), rate.registers /"
+                        " float(config.warps_looped_1 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part38_looped_1", "config.stages_looped_1 if estimate.part10_looped_1 > 1 else 1"),
+                ("estimate.part39_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
+                ("estimate.part40_looped_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.i_looped_1))"),
+                ("estimate.part41_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
+                (
+                    "estimate.part42_looped_1",
+                    "1.0 * estimate.part39_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part43_looped_1", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.j_looped_1))"),
+                (
+                    "estimate.part44_looped_1",
+                    "1.0 * estimate.part39_looped_1 * estimate.part43_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part45_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
+                (
+                    "estimate.part46_looped_1",
+                    "1.0 * estimate.part45_looped_1 * estimate.part40_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part47_looped_1",
+                    "1.0 * estimate.part45_looped_1 * estimate.part43_looped_1 * estimate.part41_looped_1 * 2.0",
+                ),
+                ("estimate.part48_looped_1", "1.0 * estimate.part40_looped_1 * estimate.part41_looped_1 * 4.0"),
+                (
+                    "estimate.part49_looped_1",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part37_looped_1, rate.threads) /"
+                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part38_looped_1 - 1) *"
+                        " (0.0 + estimate.part42_looped_1 + estimate.part44_looped_1),"
+                        " float(estimate.part38_looped_1 - 1) *"
+                        " (0.0 + estimate.part46_looped_1 + estimate.part47_looped_1)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part43_looped_1 * 4.0 + estimate.part44_looped_1)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part40_looped_1 * 4.0 + estimate.part48_looped_1 +"
+                        " estimate.part48_looped_1)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part50_looped_1",
+                    (
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_1) * tiles(N, tile.i_looped_1) *"
+                        " tiles(D, tile.d_looped_1)"
+                    ),
+                ),
+                ("estimate.part51_looped_1", "float(estimate.part0_looped_1 * E * 2)"),
+                ("estimate.part52_looped_1", "float(min(estimate.part0_looped_1 * E, B * G * N * E) * 2)"),
+                ("estimate.part53_looped_1", "cdiv(N, tile.j_looped_1) * cdiv(D, tile.d_looped_1)"),
+                (
+                    "estimate.part54_looped_1",
+                    (
+                        "estimate.part44_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part43_looped_1 if stride2.k == 1 else 1.0), estimate.part39_looped_1"
+                        " * (estimate.part43_looped_1 if estimate.part39_looped_1 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part2_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part55_looped_1", "cdiv(N, tile.j_looped_1) * cdiv(E, tile.e_looped_1)"),
+                (
+                    "estimate.part56_looped_1",
+                    "fitted.nest_l1_hit if float(B * N * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part57_looped_1",
+                    "fitted.nest_l1_hit if float(estimate.part0_looped_1 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part58_looped_1",
+                    (
+                        "(0.0 + float(estimate.part53_looped_1) *"
+                        " (0.0 + estimate.part42_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
+                        " if stride3.q == 1 else 1.0), estimate.part40_looped_1 *"
+                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part39_looped_1 *"
+                        " (estimate.part40_looped_1 if estimate.part39_looped_1 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part54_looped_1) +"
+                        " float(estimate.part55_looped_1) *"
+                        " (0.0 + estimate.part46_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_1"
+                        " if stride3.do == 1 else 1.0), estimate.part40_looped_1 *"
+                        " (estimate.part41_looped_1 if estimate.part40_looped_1 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part45_looped_1 *"
+                        " (estimate.part40_looped_1 if estimate.part45_looped_1 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part51_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part47_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part43_looped_1 if stride2.v == 1"
+                        " else 1.0), estimate.part45_looped_1 *"
+                        " (estimate.part43_looped_1 if estimate.part45_looped_1 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part52_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(cdiv(N, tile.j_looped_1)) *"
+                        " (0.0 + 1.0 * estimate.part43_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part43_looped_1"
+                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part56_looped_1 / 1.0 +"
+                        " estimate.part54_looped_1) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part40_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part40_looped_1"
+                        " if stride1.document == 1 else 1.0) * 4.0)) * estimate.part56_looped_1 / 1.0 +"
+                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41_looped_1 if stride2.saved_lse == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part57_looped_1 / 1.0 +"
+                        " estimate.part48_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41_looped_1 if stride2.delta == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part57_looped_1 / 1.0 +"
+                        " (estimate.part42_looped_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part41_looped_1 if stride3.dq == 1 else 1.0),"
+                        " estimate.part40_looped_1 * (estimate.part41_looped_1"
+                        " if estimate.part40_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part39_looped_1 * (estimate.part40_looped_1"
+                        " if estimate.part39_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part36_looped_1 - estimate.part37_looped_1) *"
+                        " float(config.warps_looped_1 * gpu.warp_size) *"
+                        " float(max(estimate.part53_looped_1, estimate.part55_looped_1, cdiv(N, tile.j_looped_1),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_1",
+                    "float(cdiv(estimate.part50_looped_1, gpu.sms)) * estimate.part58_looped_1 / rate.clock",
+                ),
+                (
+                    "estimate.part60_looped_1",
+                    (
+                        "estimate.part23_looped_1 * estimate.part11_looped_1 * estimate.part14_looped_1 *"
+                        " (3 if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part61_looped_1",
+                    "estimate.part23_looped_1 * estimate.part14_looped_1 * (1 if want_dq else 0)",
+                ),
+                (
+                    "estimate.part62_looped_1",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part23_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part21_looped_1)) + (0.0"
+                        " if min(estimate.part21_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.j_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part23_looped_1 * estimate.part14_looped_1))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_1",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38_looped_1 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part64_looped_1",
+                    (
+                        "cdiv(tile.j_looped_1, estimate.part22_looped_1) * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_1",
+                    "cdiv(tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part66_looped_1",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11_looped_1 * estimate.part14_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, G * R)"
+                    ),
+                ),
+                (
+                    "estimate.part68_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, N)"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_1",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_1",
+                    (
+                        "max(min(min(estimate.part6_looped_1 if estimate.part67_looped_1 < 16"
+                        " else estimate.part67_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part68_looped_1 < 16"
+                        " else estimate.part68_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.i_looped_1),"
+                        " min(min(estimate.part6_looped_1 if estimate.part69_looped_1 < 16"
+                        " else estimate.part69_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_1",
+                    "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part10_looped_1, tile.d_looped_1))",
+                ),
+                (
+                    "estimate.part72_looped_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part53_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part60_looped_1 + estimate.part18_looped_1 +"
+                        " estimate.part61_looped_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part18_looped_1, estimate.part9_looped_1)) / 1.0 +"
+                        " estimate.part62_looped_1) + 0.0 + estimate.part63_looped_1) +"
+                        " float(estimate.part55_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part35_looped_1 * estimate.part11_looped_1 *"
+                        " estimate.part14_looped_1 * (3 if want_dq else 0) + estimate.part31_looped_1 +"
+                        " estimate.part35_looped_1 * estimate.part14_looped_1 * (1 if want_dq else 0)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part31_looped_1, estimate.part29_looped_1))"
+                        " + (0.0 if min(estimate.part29_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part35_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part34_looped_1)) + (0.0"
+                        " if min(estimate.part34_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.j_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part35_looped_1 * estimate.part14_looped_1))) / 1.0) + 0.0 +"
+                        " estimate.part63_looped_1) + float(cdiv(N, tile.j_looped_1)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part22_looped_1) +"
+                        " cdiv(tile.j_looped_1, estimate.part22_looped_1) * estimate.part11_looped_1 * 4 +"
+                        " estimate.part60_looped_1 + estimate.part64_looped_1 * (13 if want_dq else 0) +"
+                        " estimate.part61_looped_1) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.j_looped_1, estimate.part22_looped_1),"
+                        " min(estimate.part3_looped_1, tile.j_looped_1))) +"
+                        " (0.0 if min(estimate.part3_looped_1, tile.j_looped_1,"
+                        " cdiv(tile.j_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.j_looped_1, estimate.part22_looped_1)))) / 1.0 + estimate.part62_looped_1) +"
+                        " (0.0 + float(estimate.part64_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_looped_1, estimate.part10_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part17_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part10_looped_1)) else 0.0)) * 1.0 +"
+                        " float(estimate.part64_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_1, estimate.part10_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part30_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part10_looped_1)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14_looped_1 * (20 if want_dq else 0) +"
+                        " estimate.part11_looped_1 + estimate.part18_looped_1 * (1 if want_dq else 0) +"
+                        " estimate.part11_looped_1 * estimate.part14_looped_1 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1,"
+                        " min(estimate.part3_looped_1, tile.i_looped_1))) +"
+                        " (0.0 if min(estimate.part3_looped_1, tile.i_looped_1,"
+                        " cdiv(tile.i_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part13_looped_1)) + (0.0"
+                        " if min(estimate.part13_looped_1, estimate.part65_looped_1) == 0"
+                        " else estimate.part66_looped_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11_looped_1 * estimate.part14_looped_1,"
+                        " estimate.part16_looped_1)) + (0.0"
+                        " if min(estimate.part16_looped_1, estimate.part65_looped_1) == 0"
+                        " else estimate.part66_looped_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_looped_1, estimate.part70_looped_1)) +"
+                        " (0.0 if min(estimate.part70_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.i_looped_1 * tile.h_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part10_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_looped_1))) /"
+                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part18_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_1)) +"
+                        " (fitted.nest_across_warps if estimate.part22_looped_1 > estimate.part71_looped_1 else 0.0))"
+                        " * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_looped_1",
+                    (
+                        "float(cdiv(estimate.part50_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+                        " estimate.part72_looped_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_looped_1",
+                    "max(float(cdiv(estimate.part50_looped_1, gpu.sms)) / estimate.part49_looped_1, 1.0)",
+                ),
+                (
+                    "estimate.part75_looped_1",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38_looped_1 - 1)))",
+                ),
+                ("estimate.part76_looped_1", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part77_looped_1",
+                    (
+                        "0.0 + float(estimate.part53_looped_1) * estimate.part75_looped_1 +"
+                        " float(estimate.part55_looped_1) * estimate.part75_looped_1 + float(cdiv(N, tile.j_looped_1))"
+                        " * estimate.part76_looped_1 + 1.0 * estimate.part76_looped_1"
+                    ),
+                ),
+                ("estimate.part78_looped_1", "float(estimate.part50_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 (
                     "launch.elements",
                     (
@@ -5197,10 +6758,6 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part128", "0.0 + log2(float(estimate.part16)) * 1.0"),
                 ("estimate.part129", "0.0 + log2(float(estimate.part17 * estimate.part19)) * 1.0"),
                 ("estimate.part130", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
             ),
@@ -5221,6 +6778,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
+                (
+                    "config.variant_1 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                ),
+                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
+                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -5282,6 +6846,43 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
+                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.i_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
+                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'looped' or tile.i_looped_1 <= next_power_of_2(N)",
+                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
+                    " next_power_of_2(N) * next_power_of_2(N) * next_power_of_2(G * R)) <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
+                "config.variant_1 != 'looped' or tile.i_1 == 16",
+                "config.variant_1 != 'looped' or config.group_1 == 1",
+                "config.variant_1 != 'looped' or config.merge_1 == 8",
+                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.j_1 == 16",
+                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'looped' or config.warps_1 == 1",
+                "config.variant_1 != 'looped' or config.stages_1 == 1",
+                "config.variant_1 != 'looped' or split.j_1 == 1",
+                "config.variant_1 != 'looped' or config.registers_1 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -5759,6 +7360,52 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "document_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_1) * tiles(N, tile.i_looped_1) *"
+                        " tiles(D, tile.d_looped_1) if config.variant_1 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_1",
+                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "document", "dq"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, tile.d_looped_1)",
+                        "tiles(N, tile.i_looped_1)",
+                        "tiles(G * R, tile.h_looped_1)",
+                        "N",
+                        "D",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h_looped_1",
+                        "R",
+                        "tile.i_looped_1",
+                        "tile.d_looped_1",
+                        (
+                            "gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
+                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, E, stride4.q, stride3.q, stride2.q, stride4.k, stride3.k, stride2.k,"
+                            " stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v, stride4.dq"
+                            " if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.d_looped_1, D)",
+                        "config.overlap_looped_1",
+                        "tile.j_looped_1",
+                        "want_dq",
+                        "cdiv(tile.d_looped_1, 16)",
+                        "config.stages_looped_1",
+                        "tile.e_looped_1",
+                        "divides(tile.e_looped_1, E)",
+                        "causal",
+                        "dtype(T)",
+                        "want_dq",
+                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
                     "document_attention_backward_dq_dk_dv_looped",
                     programs="tiles(B, tile.b) * tiles(G, tile.g) * tiles(N, tile.j) if want_dk or want_dv else 0",
                     warps="config.warps",
@@ -5926,14 +7573,14 @@ DESCRIPTION = runtime.Description(
                         " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                         " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                         " and (stride2.dq == stride1.dq * D or N == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                         " if not ((stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                         " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
                         " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                         " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                         " and (stride2.dq == stride1.dq * D or N == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                         " if (stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                         " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
@@ -5949,21 +7596,21 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                             " if not ((stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
@@ -5978,21 +7625,21 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                             " if not ((stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * N * D or B == 1)"
                             " and (stride3.dq == stride1.dq * N * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or N == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * N * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * N * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or N == 1)"

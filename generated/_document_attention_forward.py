@@ -1353,7 +1353,7 @@ def document_attention_forward_looped(
         kl.prefetch(document_j_ptrs_2, b_mask & j_mask_2 & (pid_h == 0) & (pid_i == 0))
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
-    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
     document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
@@ -1384,14 +1384,17 @@ def document_attention_forward_looped(
         mask = j_mask & (document == document_j) & ((j <= i) | (not causal))
         s = scale * total
         score = tl.where(mask, s, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 3, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         row_sum_acc = row_sum_acc * rescale + p
+    greatest_2 = kl.max(row_max_2, 3, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest_2)
+    row_sum_acc *= rescale_2
     row_sum = tl.sum(row_sum_acc, 3, keep_dims=True)
     for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
         for j_start in range(0, N, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
             j_mask = j < N
@@ -1428,8 +1431,11 @@ def document_attention_forward_looped(
             mask = j_mask & (document == document_j) & ((j <= i) | (not causal))
             s = scale * total
             score = tl.where(mask, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 3, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+        greatest = kl.max(row_max, 3, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        weighted_acc *= rescale
         weighted = tl.sum(weighted_acc, 3, keep_dims=True)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -1439,8 +1445,8 @@ def document_attention_forward_looped(
 
     # saved_lse[b, h, i] = logsumexp(j if seen: s)
     saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
-    saved_lse = kl.finite_or_zero(row_max_2) + tl.log(row_sum)
+    saved_lse = kl.finite_or_zero(greatest_2) + tl.log(row_sum)
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="6d845c2a2fa9")
+KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="ec35c1a3063b")

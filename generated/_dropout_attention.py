@@ -1603,7 +1603,7 @@ def dropout_attention_looped(
     h_mask = h < G * R
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_B, BLOCK_I, BLOCK_J, BLOCK_H, 1), tl.float32)
-    row_max_2 = tl.full((BLOCK_B, BLOCK_I, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_B, BLOCK_I, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, b_mask & h_mask) if HAS_SLOPE else 0.0
@@ -1638,8 +1638,11 @@ def dropout_attention_looped(
         if HAS_SLOPE:
             s = s - slope * tl.abs(pos - j).to(tl.float32)
         score = tl.where(mask & (j <= pos_plus_ahead if HAS_AHEAD else True), s, float("-inf"))
-        row_max_2, rescale, p_2 = kl.online_softmax(row_max_2, kl.max(score, 2, keep_dims=True), score)
+        row_max_2, rescale, p_2 = kl.online_softmax(row_max_2, score, score)
         row_sum_acc = row_sum_acc * rescale + p_2
+    greatest_2 = kl.max(row_max_2, 2, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest_2)
+    row_sum_acc *= rescale_2
     row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
 
     # let kept = uniform(seed, b, h, i, j) >= p ?? true
@@ -1648,7 +1651,7 @@ def dropout_attention_looped(
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_B, BLOCK_I, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-        row_max = tl.full((BLOCK_B, BLOCK_I, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_B, BLOCK_I, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
         for j_start in range(0, J, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None, None]
             j_mask = j < J
@@ -1684,11 +1687,14 @@ def dropout_attention_looped(
             if HAS_SLOPE:
                 s = s - slope * tl.abs(pos - j).to(tl.float32)
             score = tl.where(mask, s, float("-inf"))
-            row_max, rescale, p_2 = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+            row_max, rescale, p_2 = kl.online_softmax(row_max, score, score)
 
             # let kept = uniform(seed, b, h, i, j) >= p ?? true
             kept = kl.uniform4x(seed, j, (i, h, b), 2) >= p if HAS_SEED else True
             weighted_acc = weighted_acc * rescale + tl.where(mask, p_2 * (kept.to(INT).to(tl.float32) * v), 0.0)
+        greatest = kl.max(row_max, 2, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        weighted_acc *= rescale
         weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
         # o[b, i, h, e] = attend(j if seen: s, kept * v[b, j, h // R, e]) / (1 - p)
@@ -1698,8 +1704,8 @@ def dropout_attention_looped(
     if HAS_LSE:
         # lse[b, h, i] = logsumexp(j if seen: s)
         lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        lse = kl.finite_or_zero(row_max_2) + tl.log(row_sum)
+        lse = kl.finite_or_zero(greatest_2) + tl.log(row_sum)
         tl.store(lse_ptrs, lse, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="0ea5663dfa59")
+KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="8fce9aea346d")

@@ -186,25 +186,31 @@ def dropout_attention_backward_delta_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = (
-            do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e_sector * do_stride_3
-        )
-        kl.prefetch(do_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e_sector * o_stride_3
-        kl.prefetch(o_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_DLSE:
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN)
+                + e_sector * do_stride_3
+            )
+            kl.prefetch(do_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            o_ptrs = (
+                o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e_sector * o_stride_3
+            )
+            kl.prefetch(o_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if HAS_DLSE and HAS_DLSE:
             dlse_mask = b_mask & i_mask & h_mask
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
     kl.pdl_wait(OVERLAP)
 
     # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
-    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e * do_stride_3
+    do_ptrs_2 = do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e * do_stride_3
     do_mask = b_mask & i_mask & h_mask & e_mask
-    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
-    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e * o_stride_3
+    do = tl.load(do_ptrs_2, do_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs_2 = o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e * o_stride_3
     o_mask = b_mask & i_mask & h_mask & e_mask
-    o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
+    o = tl.load(o_ptrs_2, o_mask, eviction_policy=EVICT).to(tl.float32)
     dlse_mask = b_mask & i_mask & h_mask
     if HAS_DLSE:
         dlse = tl.load(
@@ -245,16 +251,19 @@ def dropout_attention_backward_delta_looped(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
     if OVERLAP == "prefetch":
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             dlse_mask = b_mask & i_mask & h_mask
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
-        do_offset = b * do_stride_0 + i * do_stride_1 + h * do_stride_2
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
-        kl.prefetch(do_ptrs_2, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_offset = b * o_stride_0 + i * o_stride_1 + h * o_stride_2
-        o_mask = b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_3, o_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            do_offset = b * do_stride_0 + i * do_stride_1 + h * do_stride_2
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+            kl.prefetch(do_ptrs_2, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            o_offset = b * o_stride_0 + i * o_stride_1 + h * o_stride_2
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            o_mask = b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_3, o_mask)
     kl.pdl_wait(OVERLAP)
 
     # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
@@ -290,4 +299,4 @@ def dropout_attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="0ca127fcb3f8")
+KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="130d57576b1e")

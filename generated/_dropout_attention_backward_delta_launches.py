@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_delta",
-    digest="0ca127fcb3f8",
+    digest="130d57576b1e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -90,13 +90,13 @@ DESCRIPTION = runtime.Description(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(E, tile.e), 4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1))"
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1)))"
+                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h), 1), 1))"
                         ),
                     ),
                 ),
@@ -728,7 +728,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="f384f0691ab4",
+            digest="f364c71db82f",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1129,7 +1129,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="75397a7ca1b1",
+            digest="59222346cf2d",
             preferred="E > 8192",
             knobs=(
                 runtime.Knob(

@@ -1075,6 +1075,160 @@ def dropout_attention_backward_dq_dk_dv_dq_stream_merge(
         tl.store(dq_ptrs, (total * scale).to(T), i_mask & h_mask & d_mask)
 
 
+@triton.jit(do_not_specialize=["window", "ahead", "J"])
+def dropout_attention_backward_dq_dk_dv_dq_looped(
+    do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, seed_ptr, slope_ptr, dq_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32, p: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    lse_stride_0, lse_stride_1, lse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    slope_stride_0, slope_stride_1,
+    dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
+    d_tiles, h_tiles, i_tiles, I, G, D, E, J,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    want_dq: tl.constexpr, HAS_SEED: tl.constexpr, D_SECTORS: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_CAP: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles // i_tiles
+    pid_i = pid // d_tiles // h_tiles % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[:, None, None, None]
+    i_mask = i < I
+    pid_h = pid // d_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
+    h_mask = h < G * R
+    pid_d = pid % d_tiles
+    d_2 = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+    if OVERLAP == "prefetch":
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
+        j_mask_2 = j_2 < J
+        if HAS_SLOPE and (want_dq and HAS_SLOPE):
+            mask_2 = h_mask & (pid_i == 0) & (pid_d == 0)
+            kl.prefetch(slope_ptr + b * slope_stride_0 + h * slope_stride_1, mask_2)
+        if want_dq:
+            lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
+            kl.prefetch(lse_ptrs, i_mask & h_mask)
+        if HAS_SEED:
+            kl.prefetch(seed_ptr, (b == 0) & (pid_i == 0) & (pid_h == 0) & (pid_d == 0))
+        if want_dq:
+            delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
+            kl.prefetch(delta_ptrs, i_mask & h_mask)
+        if want_dq:
+            k_offset = h // R * k_stride_2
+            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_3 = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + j_2 * k_stride_1 + k_offset, ALIGN) + d_sector * k_stride_3
+            )
+            k_mask = j_mask_2 & h_mask & (d_sector < kl.multiple_of(D, ALIGN))
+            kl.prefetch(k_ptrs_3, k_mask & (pid_i == 0))
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_I, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+
+    # let s = (cap * t ?? z) - (slope[b, h] * t2 ?? 0.0)
+    slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask) if HAS_SLOPE else 0.0
+
+    # let shift = 0.0 if lse[b, h, i] == -inf else lse[b, h, i]
+    lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
+    lse = tl.load(lse_ptrs, i_mask & h_mask)
+
+    # let kept = uniform(seed, b, h, i, j) >= p ?? true
+    seed = tl.load(seed_ptr) if HAS_SEED else 0
+
+    # let t4 = p2 * (dp - delta[b, i, h])
+    delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
+    delta = tl.load(delta_ptrs, i_mask & h_mask)
+
+    # let pos = i + J - I
+    k_offset = h // R * k_stride_2
+    pos = i + J - I
+
+    # let shift = 0.0 if lse[b, h, i] == -inf else lse[b, h, i]
+    shift = tl.where(lse == float("-inf"), 0.0, lse)
+
+    # let t3 = 1.0 / (1.0 - p)
+    t3 = 1.0 / (1.0 - p)
+    for j_start in range(0, J, BLOCK_J):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
+        j_mask = j < J
+
+        # let z = scale * sum(d: q[b, i, h, d] * k[b, j, h // R, d])
+        k_ptrs_2 = k_ptr + kl.multiple_of(b * k_stride_0 + j * k_stride_1 + k_offset, ALIGN) + d_2 * k_stride_3
+        k_2 = tl.load(k_ptrs_2, j_mask & h_mask & d_mask_2).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_I, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+            # let z = scale * sum(d: q[b, i, h, d] * k[b, j, h // R, d])
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + i * q_stride_1 + h * q_stride_2, ALIGN) + d * q_stride_3
+            q = tl.load(q_ptrs, i_mask & h_mask & d_mask).to(tl.float32)
+            k_ptrs = k_ptr + kl.multiple_of(b * k_stride_0 + j * k_stride_1 + k_offset, ALIGN) + d * k_stride_3
+            k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+        total_acc = tl.zeros((BLOCK_I, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * t3 if kept else 0.0
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e * do_stride_3
+            )
+            do = tl.load(do_ptrs, i_mask & h_mask & e_mask).to(tl.float32)
+            v_ptrs = (
+                v_ptr + kl.multiple_of(b * v_stride_0 + j * v_stride_1 + h // R * v_stride_2, ALIGN) + e * v_stride_3
+            )
+            v = tl.load(v_ptrs, j_mask & h_mask & e_mask).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
+        total_2 = tl.sum(total_acc, 3, keep_dims=True)
+        j_test = j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True
+        j_test_2 = j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True
+        mask = j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
+        z = scale * total
+
+        # let t = tanh(z / cap)
+        t = libdevice.tanh(z / cap)
+
+        # let t2 = abs(pos - j)
+        s = cap * t if HAS_CAP else z
+        t2 = tl.abs(pos - j)
+
+        # let s = (cap * t ?? z) - (slope[b, h] * t2 ?? 0.0)
+        if HAS_SLOPE:
+            s = s - slope * t2.to(tl.float32)
+
+        # let p2 = exp(s - shift)
+        p2 = tl.exp(s - shift)
+
+        # let kept = uniform(seed, b, h, i, j) >= p ?? true
+        kept = kl.uniform4x(seed, j, (i, h, b), 1) >= p if HAS_SEED else True
+
+        # let dp = sum(e: do[b, i, h, e] * v[b, j, h // R, e]) * t3 if kept else 0.0
+        dp = tl.where(kept, total_2 * t3, 0.0)
+
+        # let t4 = p2 * (dp - delta[b, i, h])
+        t4 = p2 * (dp - delta)
+
+        # dq[b, i, h, d] = sum(j if seen: T(t4 * (1.0 - t * t) ?? t4) * k[b, j, h // R, d]) * scale
+        total_acc = total_acc_2 + (t4 * (1.0 - t * t) if HAS_CAP else t4).to(T).to(tl.float32) * k_2
+        total_acc_2 = tl.where(mask, total_acc, total_acc_2)
+    total = tl.sum(total_acc_2, 1, keep_dims=True)
+    if HAS_DQ:
+        # dq[b, i, h, d] = sum(j if seen: T(t4 * (1.0 - t * t) ?? t4) * k[b, j, h // R, d]) * scale
+        dq_ptrs = (
+            dq_ptr + kl.multiple_of(b * dq_stride_0 + i * dq_stride_1 + h * dq_stride_2, ALIGN) + d_2 * dq_stride_3
+        )
+        tl.store(dq_ptrs, (total * scale).to(T), i_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["J"])
 def dropout_attention_backward_dq_dk_dv_stream_align(
     k_ptr, k_aligned_ptr,
@@ -2412,6 +2566,7 @@ def dropout_attention_backward_dq_dk_dv_looped(
                 total_acc = total_acc_2 + (t6 * (1.0 - t5 * t5) if HAS_CAP else t6).to(T).to(tl.float32) * q_2
                 total_acc_2 = tl.where(mask, total_acc, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DK:
             # dk[b, j, g, d] = sum(i, r < R if seen: T(t6 * (1.0 - t5 * t5) ?? t6) * q[b, i, h2, d]) * scale
             dk_ptrs = (
@@ -2500,6 +2655,7 @@ def dropout_attention_backward_dq_dk_dv_looped(
                 total_acc = total_acc_2 + tl.where(kept2, p3, 0.0).to(T).to(tl.float32) * do
                 total_acc_2 = tl.where(mask, total_acc, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DV:
             # dv[b, j, g, e] = sum(i, r < R if seen: T(p3 if kept2 else 0.0) * do[b, i, h2, e]) * t3
             dv_ptrs = (
@@ -3466,4 +3622,4 @@ def dropout_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, (acc_2 * t3).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="d0458f469dc6")
+KERNEL = runtime.Kernel(dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="6d92d8dafacc")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention",
-    digest="0ea5663dfa59",
+    digest="8fce9aea346d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -92,9 +92,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -738,9 +740,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.i * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + tile.i)"
+                        " + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
@@ -1164,7 +1167,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1927,7 +1930,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
+                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2669,7 +2681,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="4d8cffe33108",
+            digest="25a03ad81c58",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(

@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
             name="flat",
             digest="2b78d8c34b14",
             applies="(folded2.dy == stride1.dy * N or M == 1) and (folded2.dx == stride1.dx * N or M == 1)",
-            preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
+            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
             knobs=(
                 runtime.Knob(
                     "tile.m_n",
@@ -234,7 +234,7 @@ DESCRIPTION = runtime.Description(
             digest="7c20244e6e87",
             preferred=(
                 "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.dx == stride1.dx * N or M == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
+                " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
             ),
             knobs=(
                 runtime.Knob(

@@ -37,7 +37,7 @@ DESCRIPTION = runtime.Description(
             name="flat",
             digest="e3c82bac8237",
             applies="(folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)",
-            preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
+            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
             knobs=(
                 runtime.Knob(
                     "tile.m_n",
@@ -245,7 +245,7 @@ DESCRIPTION = runtime.Description(
             digest="6148b9b2b185",
             preferred=(
                 "not ((folded2.x == stride1.x * N or M == 1) and (folded2.y == stride1.y * N or M == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
+                " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
             ),
             knobs=(
                 runtime.Knob(

@@ -303,55 +303,63 @@ def expert_linear_backward_dx_product_2(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
 def expert_linear_backward_dx_hopper(
-    dy_ptr, w_ptr, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+    dy_ptr, w_ptr, starts_ptr, token_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr,
     dy_stride_0, dy_stride_1,
     w_stride_0, w_stride_1, w_stride_2,
-    starts_stride_0, token_stride_0,
+    starts_stride_0, token_stride_0, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, dy_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dx_total."""
     dy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(dy_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(dy_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 expert_linear_backward_dx_hopper_producer,
                 (
-                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc,
-                    w_desc, w_rest_desc
+                    ring, dy_tiles, w_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P, splits,
+                    k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
+                    REST_3, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc,
+                    w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 expert_linear_backward_dx_hopper_consumer,
                 (
-                    0, ring, w_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
-                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
-                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    DY_TRANSPOSED, PIECES, EVEN_K
+                    0, ring, w_tiles, dy_tiles, queue, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+                    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P,
+                    SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, JOINED
                 )
             ),
             (
                 expert_linear_backward_dx_hopper_consumer,
                 (
-                    1, ring, w_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
-                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
-                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    DY_TRANSPOSED, PIECES, EVEN_K
+                    1, ring, w_tiles, dy_tiles, queue, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+                    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P,
+                    SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, JOINED
                 )
             ),
         ],
@@ -362,14 +370,15 @@ def expert_linear_backward_dx_hopper(
 
 @gluon.jit
 def expert_linear_backward_dx_hopper_producer(
-    ring,
-    starts_ptr,
+    ring, dy_tiles, w_tiles, queue,
+    starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    dy_desc, dy_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -385,7 +394,10 @@ def expert_linear_backward_dx_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -395,40 +407,69 @@ def expert_linear_backward_dx_hopper_producer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        k_hi = hopper.uniform(k_end)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
             dy_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                dy_at + w_at
+                (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_at + w_at, dy_parts + w_parts
             )
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def expert_linear_backward_dx_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles,
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles, queue,
     starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
     starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
     dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
-    EVEN_K: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -446,7 +487,10 @@ def expert_linear_backward_dx_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -456,15 +500,17 @@ def expert_linear_backward_dx_hopper_consumer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+        rows_left = hopper.uniform(starts_next - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -481,10 +527,22 @@ def expert_linear_backward_dx_hopper_consumer(
                                     ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -493,12 +551,12 @@ def expert_linear_backward_dx_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -511,27 +569,25 @@ def expert_linear_backward_dx_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             p_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -550,7 +606,7 @@ def expert_linear_backward_dx_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -558,10 +614,8 @@ def expert_linear_backward_dx_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (token >= 0) & (token < M)
                         tl.atomic_add(
@@ -570,13 +624,15 @@ def expert_linear_backward_dx_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -835,56 +891,63 @@ def expert_linear_backward_dx_staged_operands_product_merge(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
 def expert_linear_backward_dx_staged_operands_hopper(
-    dy_ptr, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, w_copy_ptr,
-    dy_stride_0, dy_stride_1, starts_stride_0, token_stride_0,
+    dy_ptr, starts_ptr, token_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr, w_copy_ptr,
+    dy_stride_0, dy_stride_1, starts_stride_0, token_stride_0, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    W_COPY_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, dy_rest_desc, w_copy_desc, w_copy_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
+    w_copy_rest_3_desc,
 ):
     """With w_copy in scratch from earlier launches, one warp group loads, and two multiply. Writes dx_total."""
     dy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_TRANSPOSED,
+        JOINED and SWAP
     )
     w_copy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED,
+        JOINED and not SWAP
     )
-    ring = hopper.make_operand_ring(dy_tiles + w_copy_tiles, True, False, 1 if PINGPONG else 2)
+    ring = hopper.make_operand_ring(dy_tiles + w_copy_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 expert_linear_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_COPY_TRANSPOSED, dy_desc, dy_rest_desc,
-                    w_copy_desc, w_copy_rest_desc
+                    ring, dy_tiles, w_copy_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, N, E, P, splits,
+                    k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
+                    REST_3, DY_TRANSPOSED, W_COPY_TRANSPOSED, dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc,
+                    w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc
                 )
             ),
             (
                 expert_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    0, ring, w_copy_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
-                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
-                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL,
-                    W_COPY_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K
+                    0, ring, w_copy_tiles, dy_tiles, queue, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+                    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P,
+                    SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED
                 )
             ),
             (
                 expert_linear_backward_dx_staged_operands_hopper_consumer,
                 (
-                    1, ring, w_copy_tiles, dy_tiles, starts_ptr, token_ptr, partial_ptr, dx_total_ptr, starts_stride_0,
-                    token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
-                    dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
-                    E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL,
-                    W_COPY_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K
+                    1, ring, w_copy_tiles, dy_tiles, queue, starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
+                    starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+                    dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P,
+                    SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_COPY_TRANSPOSED, DY_TRANSPOSED, JOINED
                 )
             ),
         ],
@@ -895,14 +958,16 @@ def expert_linear_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def expert_linear_backward_dx_staged_operands_hopper_producer(
-    ring,
-    starts_ptr,
+    ring, dy_tiles, w_copy_tiles, queue,
+    starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
-    dy_desc, dy_rest_desc, w_copy_desc, w_copy_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
+    w_copy_rest_3_desc,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -918,7 +983,10 @@ def expert_linear_backward_dx_staged_operands_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -928,41 +996,69 @@ def expert_linear_backward_dx_staged_operands_hopper_producer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        k_hi = hopper.uniform(k_end)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
             dy_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
             w_copy_at = hopper.part_coordinates(
-                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_TRANSPOSED
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_copy_parts = hopper.parts_in_slot(
+                ring, step, w_copy_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_copy_desc, w_copy_rest_desc)[:1 if SWAP else PARTS],
-                dy_at + w_copy_at
+                (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_at + w_copy_at, dy_parts + w_copy_parts
             )
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def expert_linear_backward_dx_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_tiles,
+    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_tiles, queue,
     starts_ptr, token_ptr, partial_ptr, dx_total_ptr,
     starts_stride_0, token_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0,
     dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
-    EVEN_K: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -980,7 +1076,10 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -990,15 +1089,17 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+        rows_left = hopper.uniform(starts_next - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[token[p], k] += sum(n: dy[p, n] * w[e, n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -1015,10 +1116,22 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                                     ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_copy_tiles, W_COPY_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_copy_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_COPY_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -1027,12 +1140,12 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1045,27 +1158,25 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             p_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1084,7 +1195,7 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -1092,10 +1203,8 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + token * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (token >= 0) & (token < M)
                         tl.atomic_add(
@@ -1104,13 +1213,15 @@ def expert_linear_backward_dx_staged_operands_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -1300,7 +1411,7 @@ def expert_linear_backward_dx_check(
 def expert_linear_backward_dx_check_2(
     starts_ptr, token_ptr,
     starts_stride_0, token_stride_0,
-    P, E, M,
+    K, P, E, M,
     INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
     FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
@@ -1310,10 +1421,12 @@ def expert_linear_backward_dx_check_2(
     p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
-            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
-            token_ptrs = token_ptr + p_sector * token_stride_0
-            kl.prefetch(token_ptrs, p_sector < kl.multiple_of(P, ALIGN))
+            if 0 < K:
+                kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            if 0 < K:
+                p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+                token_ptrs = token_ptr + p_sector * token_stride_0
+                kl.prefetch(token_ptrs, p_sector < kl.multiple_of(P, ALIGN))
     kl.pdl_wait(OVERLAP)
     starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
     starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
@@ -1326,4 +1439,4 @@ def expert_linear_backward_dx_check_2(
         )
 
 
-KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="3e69d1a0d7fd")
+KERNEL = runtime.Kernel(expert_linear_backward_dx, DESCRIPTION, digest="0cca6e2e409d")

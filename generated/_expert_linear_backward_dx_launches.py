@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear_backward_dx",
-    digest="3e69d1a0d7fd",
+    digest="0cca6e2e409d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -55,6 +55,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -187,7 +188,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
                         " or not (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
                         " and operands.stride2.dy % 8 == 0 and operands.aligned.w"
                         " and (operands.stride2.w == 1 and N % 16 == 0 and operands.stride3.w % 16 == 0"
@@ -950,7 +951,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1e8b85c392b0",
+            digest="8112b9536209",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " ((cdiv(N, 16) * 16 if P > 1 else 0)"
@@ -1013,7 +1014,9 @@ DESCRIPTION = runtime.Description(
                 " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w, bytes.w)"
                 " and E <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512 and E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -1050,91 +1053,258 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -1152,7 +1322,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1174,7 +1344,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -1183,12 +1357,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1329,8 +1503,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride1.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1371,9 +1582,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
-                        " (0.0 + float(tile.n * 2) / rate.mma)"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.n * 2) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow", "0"),
@@ -1405,33 +1619,83 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1542,9 +1806,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
                 ("fitted.nest_launch", "964.0"),
@@ -1556,23 +1820,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1598,6 +1864,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1607,14 +1874,14 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
-                    " else tile.n) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * 2 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
-                    " else tile.n) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * 2 >= 32"
                 ),
                 (
                     "gpu.capability == 90 and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
@@ -1674,6 +1941,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="w",
                 ),
                 runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -1710,6 +1985,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "token"),
                     scalars=(),
                     values=(
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -1811,7 +2087,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w_aligned", "starts", "token", "partial", "dx_total"),
+                    tensors=("dy_aligned", "w_aligned", "starts", "token", "tile_counter", "partial", "dx_total"),
                     scalars=(),
                     values=(
                         "N",
@@ -1827,24 +2103,28 @@ DESCRIPTION = runtime.Description(
                         "tile.p",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and operands.stride2.dy == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.w == 1",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1878,6 +2158,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -1916,6 +2224,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -2057,6 +2397,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -2189,7 +2530,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
                         " or not (operands.aligned.dy and operands.stride1.dy == 1 and N % 8 == 0"
                         " and operands.stride2.dy % 8 == 0 and aligned.w_copy"
                         " and (stride1.w_copy == 1 and N % 8 == 0 and stride3.w_copy % 8 == 0"
@@ -3011,7 +3352,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="68847a94d72d",
+            digest="e05f619bb9fe",
             applies=(
                 "gpu.capability == 90 and gpu.tma and"
                 " ((cdiv(N, 16) * 16 if P > 1 else 0)"
@@ -3048,7 +3389,9 @@ DESCRIPTION = runtime.Description(
                 " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
                 " else stride2.w_copy, bytes.w_copy) and E <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (N * 2 <= 512 and E * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.n_1",
@@ -3151,91 +3494,258 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -3253,7 +3763,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -3275,7 +3785,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -3284,12 +3798,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3524,8 +4038,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
+                        " and gpu.tma and stride2.w_copy == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -3566,9 +4117,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
-                        " (0.0 + float(tile.n * 2) / rate.mma)"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.n * 2) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow", "0"),
@@ -3600,33 +4154,83 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -3736,28 +4340,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "P + M + E"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
@@ -3770,6 +4376,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -3779,14 +4386,14 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
-                    " else tile.n) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * 2 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_copy == 1 else tile.n)"
-                    " * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.w_copy == 1 else tile.n) * 2 >= 32"
                 ),
                 (
                     "gpu.capability == 90 and gpu.tma and operands.stride2.dy != 1 and operands.aligned.dy"
@@ -3846,6 +4453,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="dy",
                 ),
                 runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -3882,6 +4497,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "token"),
                     scalars=(),
                     values=(
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -3971,7 +4587,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "starts", "token", "partial", "dx_total", "w_copy"),
+                    tensors=("dy_aligned", "starts", "token", "tile_counter", "partial", "dx_total", "w_copy"),
                     scalars=(),
                     values=(
                         "N",
@@ -3987,24 +4603,28 @@ DESCRIPTION = runtime.Description(
                         "tile.p",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and operands.stride2.dy == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and stride2.w_copy == 1",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -4042,6 +4662,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_copy",
                             when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
                             shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
@@ -4074,6 +4722,36 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -4123,7 +4801,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d6c8cab434c7",
+            digest="647750d90aa1",
             applies="E > 16384",
             preferred="True",
             knobs=(
@@ -4161,27 +4839,30 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.k * tile.n))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 //"
-                            " (tile.k * tile.n)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 // (tile.k * tile.n)))"
                         ),
-                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(K, tile.k), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max(E * cdiv(K, tile.k), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.i0",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k)",
+                    (
+                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -4194,14 +4875,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -4213,26 +4894,29 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0))) / rate.memory,"
                 " estimate.part28, estimate.part33,"
                 " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part6) * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part13 * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part32 * estimate.part37 + estimate.part27) +"
                 " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part38) + fitted.nest_not_overlapped *"
                 " (estimate.part28 + estimate.part33 + estimate.part38)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part39 * max(1.0 - estimate.part4 / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + float(M * K * 2))) / rate.memory, estimate.part50, estimate.part54,"
-                " (estimate.part55 * (estimate.part56 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part53 * estimate.part37 + estimate.part49) +"
-                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part57) + fitted.nest_not_overlapped *"
-                " (estimate.part50 + estimate.part54 + estimate.part57))"
+                " (0.0 + float(M * K * 2))) / rate.memory, estimate.part52, estimate.part56,"
+                " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part55 * estimate.part37 + estimate.part51) +"
+                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part52 + estimate.part56 + estimate.part59))"
             ),
             terms=(
                 ("aligned.dx_total", "True"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
                 ("stride1.dx_total", "1 if K > 1 else 0"),
                 ("bytes.dx_total", "4"),
-                ("launch.elements", "max(tile.p * tile.k * tile.n, tile.i0 * tile.k)"),
+                (
+                    "launch.elements",
+                    "max(tile.p * tile.k * tile.n, tile.i0 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))",
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(P * N * 2)"),
                 ("estimate.part2", "float(min(K * E * N, E * N * K) * 2)"),
@@ -4245,14 +4929,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part5", "tiles(E, 1) * tiles(K, tile.k) * tiles(split.p, 1)"),
-                ("estimate.part6", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part7", "float(estimate.part6 * cdiv(N, tile.n))"),
+                ("estimate.part6", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part7", "cdiv(cdiv(estimate.part6, tile.p), split.p) * cdiv(N, tile.n)"),
                 ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part9", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part10", "float(estimate.part9) / float(cdiv(estimate.part9, tile.p))"),
-                ("estimate.part11", "1.0 * estimate.part8 * estimate.part10 * 2.0"),
-                ("estimate.part12", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part13", "1.0 * estimate.part8 * estimate.part12 * 2.0"),
+                ("estimate.part9", "float(max(estimate.part6, 1)) / float(cdiv(max(estimate.part6, 1), tile.p))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 2.0"),
+                ("estimate.part11", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part11 * 2.0"),
+                ("estimate.part13", "float(cdiv(cdiv(estimate.part6, tile.p), split.p))"),
                 ("estimate.part14", "gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx_total)"),
                 ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
                 (
@@ -4307,24 +4991,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0),"
-                        " estimate.part8 * (estimate.part10 if estimate.part8 >= float(stride2.dy) else 1.0)"
+                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dy == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.w == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part8 if estimate.part12 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        " estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.w == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part8 if estimate.part11 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
                         " * 2.0)) * (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(estimate.part6) * (0.0 + 1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.token == 1 else 1.0) *"
+                        " 1.0) + estimate.part13 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.token == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part12 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12 if stride1.dx_total == 1 else 1.0)"
+                        " + 1.0 * estimate.part11 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride1.dx_total == 1 else 1.0)"
                         " * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part25 - min(min(estimate.part25, 255.0), estimate.part26)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6 * cdiv(N, tile.n), estimate.part6, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part7, cdiv(cdiv(estimate.part6, tile.p), split.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part28", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part27 / rate.clock"),
@@ -4340,7 +5025,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part32",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part23 * 3 + cdiv(tile.n, estimate.part18) *"
                         " estimate.part19 + cdiv(tile.n, estimate.part18) * estimate.part21) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part18) * estimate.part19,"
@@ -4349,7 +5034,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part20, cdiv(tile.n * tile.k, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) +"
-                        " float(estimate.part6) * (fitted.nest_issue * float(estimate.part19) +"
+                        " estimate.part13 * (fitted.nest_issue * float(estimate.part19) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part24)) +"
                         " (0.0 if min(estimate.part24, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 +"
@@ -4377,8 +5062,8 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
                         " max(min(min(min(rate.registers / min(min(estimate.part25, 255.0), estimate.part26),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part11 + estimate.part13), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part10 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " max(max(max(float(estimate.part29 - 1) * (0.0 + estimate.part10 + estimate.part12), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -4386,115 +5071,122 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + float(estimate.part6) *"
+                        "0.0 + float(estimate.part7) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + estimate.part13 *"
                         " (2.0 / estimate.part35) + 1.0 * (0.0 / estimate.part35)"
                     ),
                 ),
                 ("estimate.part37", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part38", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part39", "float(M * K * 4)"),
+                ("estimate.part40", "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
-                        "8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                        "8 if gcd(16, K, stride2.dx_total) < 8 and estimate.part40 >= 512 and K > 0"
                         " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                         " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                         " and stride2.dx % 8 == stride2.dx_total % 8 else 1"
                     ),
                 ),
-                ("estimate.part41", "tiles(M, tile.i0) * tiles(K + (estimate.part40 - 1), tile.k)"),
-                ("estimate.part42", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
-                ("estimate.part43", "1.0 * estimate.part12 * estimate.part42 * 4.0"),
+                ("estimate.part42", "tiles(M, tile.i0) * tiles(K + (estimate.part41 - 1), estimate.part40)"),
+                ("estimate.part43", "float(max(K, 1)) / float(cdiv(max(K, 1), estimate.part40))"),
+                ("estimate.part44", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
+                ("estimate.part45", "1.0 * estimate.part43 * estimate.part44 * 4.0"),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     (
-                        "max(1 if estimate.part40 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
+                        "max(1 if estimate.part41 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
                         " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
                         " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part45",
-                    (
-                        "max(min(min(estimate.part44 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
-                        " min(min(estimate.part44 if estimate.part30 else gcd(16, stride2.dx_total, K), 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k), min(estimate.part40, 4))"
-                    ),
-                ),
-                ("estimate.part46", "max(min(estimate.part45, tile.i0 * tile.k // (config.warps * gpu.warp_size)), 1)"),
-                (
                     "estimate.part47",
                     (
-                        "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part46))) *"
-                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part46, tile.k)))"
+                        "max(min(min(estimate.part46 if gcd(16, stride1.dx_total, M) < 16"
+                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
+                        " min(min(estimate.part46 if estimate.part30 else gcd(16, stride2.dx_total, K), 16, 4)"
+                        " if stride1.dx_total == 1 else 1, estimate.part40), min(estimate.part41, 4))"
                     ),
                 ),
                 (
                     "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers * float(estimate.part47)) + 1.0"
-                    ),
+                    "max(min(estimate.part47, tile.i0 * estimate.part40 // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part49",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part12 * (estimate.part42"
-                        " if estimate.part12 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part12 * estimate.part42 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42 if stride2.dx == 1 else 1.0),"
-                        " estimate.part12 * (estimate.part42 if estimate.part12 >= float(stride2.dx) else 1.0)"
+                        "cdiv(estimate.part40, min(config.warps * gpu.warp_size,"
+                        " cdiv(estimate.part40, estimate.part48))) *"
+                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part48,"
+                        " estimate.part40)))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49) + 0.0 + fitted.nest_registers * float(estimate.part49)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44"
+                        " if estimate.part43 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part43 * estimate.part44 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part44 if stride2.dx == 1 else 1.0),"
+                        " estimate.part43 * (estimate.part44 if estimate.part43 >= float(stride2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - min(min(estimate.part48, 255.0), estimate.part26)) *"
+                        " ((estimate.part50 - min(min(estimate.part50, 255.0), estimate.part26)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part50", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part49 / rate.clock"),
-                ("estimate.part51", "fitted.nest_peeled * float(estimate.part47) if estimate.part40 > 1 else 0.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "max(min(min(estimate.part44 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 8) if stride2.dx == 1 else 1, tile.i0),"
-                        " min(min(estimate.part44 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 8)"
-                        " if stride1.dx == 1 else 1, tile.k), min(estimate.part40, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part47, estimate.part45)) +"
-                        " estimate.part51) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part47, estimate.part52))"
-                        " + estimate.part51 + (0.0 if min(estimate.part52,"
-                        " cdiv(tile.k * tile.i0, config.warps * gpu.warp_size)) == estimate.part46"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part47))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part52", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part51 / rate.clock"),
+                ("estimate.part53", "fitted.nest_peeled * float(estimate.part49) if estimate.part41 > 1 else 0.0"),
                 (
                     "estimate.part54",
                     (
-                        "float(cdiv(estimate.part41, gpu.sms) * config.warps * gpu.warp_size) * estimate.part53 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part46 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 8) if stride2.dx == 1 else 1, tile.i0),"
+                        " min(min(estimate.part46 if gcd(16, stride2.dx, K) < 16 else gcd(16, stride2.dx, K), 16, 8)"
+                        " if stride1.dx == 1 else 1, estimate.part40), min(estimate.part41, 8))"
                     ),
                 ),
                 (
                     "estimate.part55",
                     (
-                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part48, 255.0), estimate.part26),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part49) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part47)) +"
+                        " estimate.part53) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part49, estimate.part54))"
+                        " + estimate.part53 + (0.0 if min(estimate.part54,"
+                        " cdiv(estimate.part40 * tile.i0, config.warps * gpu.warp_size)) == estimate.part48"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part49))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
-                ("estimate.part56", "0.0 + 1.0 * (1.0 / estimate.part35)"),
-                ("estimate.part57", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part56",
+                    (
+                        "float(cdiv(estimate.part42, gpu.sms) * config.warps * gpu.warp_size) * estimate.part55 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part50, 255.0), estimate.part26),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part35)"),
+                ("estimate.part59", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -4593,10 +5285,12 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "expert_linear_backward_dx_looped_2",
                     programs=(
-                        "tiles(M, tile.i0) * tiles(K + ((8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512"
-                        " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                        "tiles(M, tile.i0) * tiles(K + ((8 if gcd(16, K, stride2.dx_total) < 8"
+                        " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                        " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                         " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                        " and stride2.dx % 8 == stride2.dx_total % 8 else 1) - 1), tile.k)"
+                        " and stride2.dx % 8 == stride2.dx_total % 8 else 1) - 1),"
+                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -4604,10 +5298,12 @@ DESCRIPTION = runtime.Description(
                     scalars=(),
                     values=(
                         (
-                            "tiles(K + ((8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            "tiles(K + ((8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
-                            " and stride2.dx % 8 == stride2.dx_total % 8 else 1) - 1), tile.k)"
+                            " and stride2.dx % 8 == stride2.dx_total % 8 else 1) - 1),"
+                            " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
                         ),
                         "K",
                         "M",
@@ -4615,15 +5311,18 @@ DESCRIPTION = runtime.Description(
                         "tile.i0",
                         "config.overlap",
                         (
-                            "(8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            "(8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % 8 == stride2.dx_total % 8 else 1)"
-                            " if (8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            " if (8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % 8 == stride2.dx_total % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            " if (8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % 8 == stride2.dx_total % 8 else 1) > 1 else 0"
@@ -4631,9 +5330,10 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, stride2.dx_total, stride2.dx)"
                             " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
                         ),
-                        "tile.k",
+                        "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                         (
-                            "1 if (8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            "1 if (8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % 8 == stride2.dx_total % 8 else 1) > 1 else 0"
@@ -4641,9 +5341,10 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, stride2.dx_total, stride2.dx)"
                             " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
                         ),
-                        "divides(tile.k, K)",
+                        "divides(fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))), K)",
                         (
-                            "8 if gcd(16, K, stride2.dx_total) < 8 and tile.k >= 512 and K > 0"
+                            "8 if gcd(16, K, stride2.dx_total) < 8"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                             " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                             " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % 8 == stride2.dx_total % 8 else 1"

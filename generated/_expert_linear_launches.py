@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="d4ab6f53cee8",
+    digest="794c5464463b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -67,6 +67,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -759,7 +760,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="28b7e6c37fd7",
+            digest="7b529f136231",
             applies=(
                 "gpu.capability == 90 and (1 if not"
                 " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"
@@ -801,7 +802,9 @@ DESCRIPTION = runtime.Description(
                 " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
                 " and E + 1 <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (K * 2 <= 512 and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -832,80 +835,187 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -913,7 +1023,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.p) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.k",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.p if launch.swap else tile.n) *"
                         " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -935,7 +1045,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.k * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -944,12 +1058,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1077,8 +1191,44 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"
+                        " if (tile.p if launch.swap else tile.n) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main, (tile.p if launch.swap else tile.n) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.n) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.k * launch.bytes == 128"
+                        " and not (not launch.swap and gpu.tma and operands.stride2.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1119,9 +1269,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.n if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
-                        " (0.0 + float(tile.k * 2) / rate.mma)"
+                        " (max(tile.p if launch.swap else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.k * 2) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow", "0"),
@@ -1153,34 +1306,83 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1188,28 +1390,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
@@ -1221,6 +1425,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.n)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 176)",
                 (
@@ -1230,9 +1435,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.n if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
-                    " else tile.k) * 2 >= 32"
+                    "(((tile.n if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.n) & -(tile.p if launch.swap else tile.n),"
+                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * 2 >= 32"
                 ),
                 "tile.k * 2 >= 32",
                 "(0 if not launch.swap else hopper.rest) == 0",
@@ -1290,6 +1495,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="w",
                 ),
                 runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -1326,6 +1539,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "token"),
                     scalars=(),
                     values=(
+                        "N",
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -1427,7 +1642,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "starts", "token", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "starts", "token", "y", "tile_counter", "partial"),
                     scalars=(),
                     values=(
                         "K",
@@ -1443,15 +1658,19 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.k",
                         "gpu.tma and operands.stride2.w == 1",
+                        "hopper.is_joined > 0",
                         "tile.p",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "96 if launch.resident > 1 else 216",
                         "next_power_of_2(E + 1)",
-                        "dtype(call.int)",
                         "split.k > 1",
                         "config.group",
                         (
@@ -1461,10 +1680,10 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.k, K)",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.n, N)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1502,6 +1721,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="0",
                         ),
@@ -1565,21 +1816,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
-                            " (tile.n * tile.k)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k)))"
                         ),
-                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1600,7 +1851,7 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if ((E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and (E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -1611,7 +1862,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + float(P * 4) +"
                 " (0.0 + float(min(N * P, P * N) * 2))) / rate.memory, estimate.part25, estimate.part29,"
                 " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part28 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
                 " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1623,14 +1874,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(min(P * K, M * K) * 2)"),
                 ("estimate.part1", "float(min(N * (E + 1) * K, E * N * K) * 2)"),
                 ("estimate.part2", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part3", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part4", "float(estimate.part3 * cdiv(K, tile.k))"),
+                ("estimate.part3", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part4", "cdiv(cdiv(estimate.part3, tile.p), split.p) * cdiv(K, tile.k)"),
                 ("estimate.part5", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part6", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part7", "float(estimate.part6) / float(cdiv(estimate.part6, tile.p))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * 2.0"),
-                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part9 * 2.0"),
+                ("estimate.part6", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * 2.0"),
+                ("estimate.part8", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part9", "1.0 * estimate.part5 * estimate.part8 * 2.0"),
+                ("estimate.part10", "float(cdiv(cdiv(estimate.part3, tile.p), split.p))"),
                 ("estimate.part11", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
                 ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
                 (
@@ -1686,22 +1937,23 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24",
                     (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part8 *"
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.x == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part9 if estimate.part5 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.w == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part8 if estimate.part5 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
                         " * 2.0)) * (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + float(estimate.part3) * (0.0 + 1.0 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.token == 1 else 1.0) *"
+                        " 1.0) + estimate.part10 * (0.0 + 1.0 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.token == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part9 * estimate.part7 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.y == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.y) else 1.0)"
+                        " + 1.0 * estimate.part8 * estimate.part6 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.y == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * 2.0))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3 * cdiv(K, tile.k), estimate.part3, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4, cdiv(cdiv(estimate.part3, tile.p), split.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
@@ -1718,7 +1970,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
                         " (fitted.nest_issue * float(estimate.part20 * 3 + cdiv(tile.k, estimate.part15) *"
                         " estimate.part16 + cdiv(tile.k, estimate.part15) * estimate.part18) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part15) * estimate.part16,"
@@ -1727,7 +1979,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part17, cdiv(tile.k * tile.n, config.warps * gpu.warp_size)) =="
                         " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) /"
                         " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + float(estimate.part3) *"
+                        " (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) + estimate.part10 *"
                         " (fitted.nest_issue * float(estimate.part16 + estimate.part18 * estimate.part16) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part21)) +"
                         " (0.0 if min(estimate.part21, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
@@ -1756,8 +2008,8 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part10), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " max(max(max(float(estimate.part26 - 1) * (0.0 + estimate.part7 + estimate.part9), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part6 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -1765,8 +2017,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part32",
                     (
-                        "0.0 + estimate.part4 * (3.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + float(estimate.part3) *"
+                        "0.0 + float(estimate.part4) * (3.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part10 *"
                         " (2.0 / estimate.part31) + 1.0 * (0.0 / estimate.part31)"
                     ),
                 ),

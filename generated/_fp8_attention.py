@@ -538,7 +538,7 @@ def fp8_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        if HAS_V_SCALE:
+        if HAS_V_SCALE and HAS_V_SCALE:
             # let g = h // R
             g = h // R
             mask = h_mask & (pid_i == 0) & (pid_e == 0)
@@ -2090,19 +2090,19 @@ def fp8_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
     if OVERLAP == "prefetch":
-        if HAS_V_SCALE:
+        if HAS_V_SCALE and HAS_V_SCALE:
             # let g = h // R
             g = h // R
             mask_2 = h_mask & (pid_i == 0) & (pid_e == 0)
             kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + g * v_scale_stride_1, mask_2)
         j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask_2 = j_2 < J
-        if HAS_Q_SCALE:
+        if HAS_Q_SCALE and HAS_Q_SCALE:
             # let g = h // R
             g = h // R
             mask_2 = h_mask & (pid_i == 0) & (pid_e == 0)
             kl.prefetch(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, mask_2)
-        if HAS_K_SCALE:
+        if HAS_K_SCALE and HAS_K_SCALE:
             # let g = h // R
             g = h // R
             mask_2 = h_mask & (pid_i == 0) & (pid_e == 0)
@@ -2125,7 +2125,7 @@ def fp8_attention_looped(
     v_scale = tl.load(v_scale_ptr + b * v_scale_stride_0 + g * v_scale_stride_1, h_mask) if HAS_V_SCALE else 0.0
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-    row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+    row_max = tl.full((BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
 
     # let s = scale * (q_scale[b, g] ?? 1) * (k_scale[b, g] ?? 1) * sum(d: q[b, h, i, d] * k[b, g, j, d])
     q_scale = tl.load(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, h_mask) if HAS_Q_SCALE else 0.0
@@ -2155,9 +2155,13 @@ def fp8_attention_looped(
         mask = j_mask & ((j <= i + J - I) | (not causal))
         s = (q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale) * total
         score = tl.where(mask, s, float("-inf"))
-        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+        row_max, rescale, p = kl.online_softmax(row_max, score, score)
         row_sum_acc = row_sum_acc * rescale + p
         weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+    greatest = kl.max(row_max, 2, keep_dims=True)
+    rescale = kl.rescaling(row_max, greatest)
+    row_sum_acc *= rescale
+    weighted_acc *= rescale
     row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
     weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
@@ -2168,4 +2172,4 @@ def fp8_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention, DESCRIPTION, digest="feb8caca4c32")
+KERNEL = runtime.Kernel(fp8_attention, DESCRIPTION, digest="25f4588650e0")

@@ -142,7 +142,7 @@ def fp8_attention_backward_delta_split_merge(
     e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
     e_parts_mask = e_parts < split_e
     if OVERLAP == "prefetch":
-        if HAS_V_SCALE:
+        if HAS_V_SCALE and (E > 0) & HAS_V_SCALE:
             kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, b_mask & h_mask)
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = (
@@ -191,33 +191,37 @@ def fp8_attention_backward_delta_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = (
-            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
-        )
-        kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
-            + e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs, saved_attended_mask)
-        if HAS_V_SCALE:
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN)
+                + e_sector * do_stride_3
+            )
+            kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+                + e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs, saved_attended_mask)
+        if HAS_V_SCALE and (kl.multiple_of(E, ALIGN) > 0) & HAS_V_SCALE:
             mask = b_mask & h_mask & (pid_i == 0)
             kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, mask)
     kl.pdl_wait(OVERLAP)
 
     # let t = do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * saved_attended[b, h, i, e]
-    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+    do_ptrs_2 = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
     do_mask = b_mask & h_mask & i_mask & e_mask
-    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    do = tl.load(do_ptrs_2, do_mask, eviction_policy=EVICT).to(tl.float32)
     saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-    saved_attended_ptrs = (
+    saved_attended_ptrs_2 = (
         saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
         + e * saved_attended_stride_3
     )
-    saved_attended = tl.load(saved_attended_ptrs, b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT)
+    saved_attended = tl.load(saved_attended_ptrs_2, b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT)
     if HAS_V_SCALE:
         v_scale = tl.load(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, b_mask & h_mask)
     else:
@@ -255,19 +259,24 @@ def fp8_attention_backward_delta_looped(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     if OVERLAP == "prefetch":
-        if HAS_V_SCALE:
+        if HAS_V_SCALE and (kl.multiple_of(E, ALIGN) > 0) & HAS_V_SCALE:
             mask = b_mask & h_mask & (pid_i == 0)
             kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, mask)
-        do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
-        kl.prefetch(do_ptrs_2, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
-        saved_attended_ptrs_2 = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+            kl.prefetch(do_ptrs_2, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_attended_offset = (
+                b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+            )
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            saved_attended_ptrs_2 = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
 
     # let t = do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * saved_attended[b, h, i, e]
@@ -302,4 +311,4 @@ def fp8_attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_delta, DESCRIPTION, digest="78e8cb4e06c3")
+KERNEL = runtime.Kernel(fp8_attention_backward_delta, DESCRIPTION, digest="77675f50f90f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_delta",
-    digest="78e8cb4e06c3",
+    digest="77675f50f90f",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "E", "D", "J"),
         tensors=(
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="df8ee118d2a1",
+            digest="dbf2d08cb662",
             preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
             knobs=(
                 runtime.Knob(
@@ -83,13 +83,13 @@ DESCRIPTION = runtime.Description(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(E, tile.e), 4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))"
+                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                         ),
                     ),
                 ),
@@ -759,7 +759,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="c837a6743463",
+            digest="8c0c1ce20b88",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1176,7 +1176,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="699f4e176571",
+            digest="85a348ef4b06",
             preferred="E > 8192",
             knobs=(
                 runtime.Knob(

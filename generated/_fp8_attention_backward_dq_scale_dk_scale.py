@@ -208,8 +208,8 @@ def fp8_attention_backward_dq_scale_dk_scale_row(
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
     OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
-    EVICT: tl.constexpr, causal: tl.constexpr, HAS_DQ_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK_SCALE: tl.constexpr,
+    want_dq_scale: tl.constexpr, want_dk_scale: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr,
+    HAS_DQ_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dq_scale, dk_scale."""
     pid = tl.program_id(0).to(INT)
@@ -224,18 +224,19 @@ def fp8_attention_backward_dq_scale_dk_scale_row(
     r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
     r_mask = (r < R) | EVEN_R
     if OVERLAP == "prefetch":
-        # let h = g * R + r
-        h = g * R + r
-        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
-        partial_ptrs = (
-            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN)
-            + i_sector * partial_stride_2
-        )
-        partial_mask = b_mask & g_mask & r_mask & (i_sector < kl.multiple_of(I, ALIGN))
-        kl.prefetch(partial_ptrs, partial_mask)
-        if HAS_K_SCALE:
+        if R > 0:
+            # let h = g * R + r
+            h = g * R + r
+            i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
+            partial_ptrs = (
+                partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN)
+                + i_sector * partial_stride_2
+            )
+            partial_mask = b_mask & g_mask & r_mask & (i_sector < kl.multiple_of(I, ALIGN))
+            kl.prefetch(partial_ptrs, partial_mask)
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (R > 0) & HAS_K_SCALE:
             kl.prefetch(k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask)
-        if HAS_Q_SCALE:
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (R > 0) & HAS_Q_SCALE:
             kl.prefetch(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -243,10 +244,10 @@ def fp8_attention_backward_dq_scale_dk_scale_row(
     h = g * R + r
 
     # let t = sum(i if c: partial[b, h, i])
-    partial_ptrs = (
+    partial_ptrs_2 = (
         partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN) + i * partial_stride_2
     )
-    partial = tl.load(partial_ptrs, b_mask & g_mask & r_mask & i_mask, eviction_policy=EVICT)
+    partial = tl.load(partial_ptrs_2, b_mask & g_mask & r_mask & i_mask, eviction_policy=EVICT)
 
     # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
     if HAS_K_SCALE:
@@ -286,18 +287,18 @@ def fp8_attention_backward_dq_scale_dk_scale_row(
         tl.store(dk_scale_ptrs, tl.where(c2, dk_scale * scale, 0.0), b_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "J", "R"])
+@triton.jit(do_not_specialize=["B", "R", "J"])
 def fp8_attention_backward_dq_scale_dk_scale_looped(
     partial_ptr, q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr,
     scale: tl.float32,
     partial_stride_0, partial_stride_1, partial_stride_2,
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
     dk_scale_stride_0, dk_scale_stride_1,
-    g_tiles, G, I, B, J, R,
+    g_tiles, G, I, B, R, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_Q_SCALE: tl.constexpr, EVICT: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_I: tl.constexpr, causal: tl.constexpr, BLOCK_R: tl.constexpr, HAS_DQ_SCALE: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
+    HAS_Q_SCALE: tl.constexpr, want_dq_scale: tl.constexpr, want_dk_scale: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr, causal: tl.constexpr,
+    BLOCK_R: tl.constexpr, HAS_DQ_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dq_scale, dk_scale."""
     pid = tl.program_id(0).to(INT)
@@ -308,9 +309,9 @@ def fp8_attention_backward_dq_scale_dk_scale_looped(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
     g_mask = g < G
     if OVERLAP == "prefetch":
-        if HAS_K_SCALE:
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (R > 0) & HAS_K_SCALE:
             kl.prefetch(k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask)
-        if HAS_Q_SCALE:
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (R > 0) & HAS_Q_SCALE:
             kl.prefetch(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -381,4 +382,809 @@ def fp8_attention_backward_dq_scale_dk_scale_looped(
         tl.store(dk_scale_ptrs, tl.where(c2, dk_scale * scale, 0.0), b_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_dq_scale_dk_scale, DESCRIPTION, digest="ec6a74dcc12e")
+@triton.jit(do_not_specialize=["B", "R", "split_i", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_t_split_flat_partials(
+    partial_ptr, partial_sum_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    i_part_tiles, g_r_tiles, G, I, B, R, split_i, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_I: tl.constexpr, I_SECTORS: tl.constexpr, ONE_I_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_I: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // i_part_tiles // g_r_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g_r = pid // i_part_tiles % g_r_tiles
+    g_r = pid_g_r * BLOCK_G_R + tl.arange(0, BLOCK_G_R).to(INT)[None, :, None]
+    g_r_mask = g_r < G * R
+    i_part = pid % i_part_tiles
+    if OVERLAP == "prefetch":
+        partial_offset = b * partial_stride_0 + g_r * partial_stride_1
+        i_sector = i_part * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        partial_ptrs_2 = partial_ptr + kl.multiple_of(partial_offset, ALIGN) + i_sector * partial_stride_2
+        kl.prefetch(partial_ptrs_2, b_mask & g_r_mask & (i_sector < kl.multiple_of(I, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    i_first = i_part * BLOCK_I
+    i_end = i_first + BLOCK_I if ONE_I_TILE else kl.multiple_of(I, ALIGN) + (PEEL - 1)
+    i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
+    t_acc = tl.zeros((BLOCK_B, BLOCK_G_R, BLOCK_I), tl.float32)
+    partial_offset = b * partial_stride_0 + g_r * partial_stride_1
+    i_shift = partial_offset % PEEL
+    i_lanes = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_2 = i - i_shift if PEEL > 1 else i
+        i_test = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
+        i_mask, i_tile = kl.peel(i_test, i_start, i_lanes, i_shift, kl.multiple_of(I, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        partial_ptrs = (
+            partial_ptr + (kl.multiple_of(partial_offset, ROW_ALIGN) + i_start * partial_stride_2)
+            + i_lanes * partial_stride_2
+        )
+        partial = kl.load_row(partial_ptrs, b_mask & g_r_mask, i_tile, EVICT)
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i_2 + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_acc = tl.where(i_mask & c, t_acc + partial, t_acc)
+    t = tl.sum(t_acc, 2, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_part * partial_sum_stride_0 + b * partial_sum_stride_1 + g_r * partial_sum_stride_2
+    )
+    tl.store(partial_sum_ptrs, t, b_mask & g_r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_i"])
+def fp8_attention_backward_dq_scale_dk_scale_t_split_flat_merge(
+    partial_sum_ptr, t_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    t_stride_0, t_stride_1, t_stride_2,
+    g_r_tiles, G, R, B, split_i,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_R: tl.constexpr, EVEN_G_R: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_r_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g_r = pid % g_r_tiles
+    g_r = pid_g_r * BLOCK_G_R + tl.arange(0, BLOCK_G_R).to(INT)[None, None, :]
+    g_r_mask = (g_r < G * R) | EVEN_G_R
+    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, :, None]
+    i_parts_mask = i_parts < split_i
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + g_r * partial_sum_stride_2
+    )
+    partial_sum = tl.load(partial_sum_ptrs, b_mask & i_parts_mask & g_r_mask)
+
+    # let t = sum(i if c: partial[b, h, i])
+    t = tl.sum(tl.where(i_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g_r * t_stride_2, t, b_mask & g_r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_t_row_flat(
+    partial_ptr, t_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    t_stride_0, t_stride_1, t_stride_2,
+    g_r_tiles, G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_R: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_r_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g_r = pid % g_r_tiles
+    g_r = pid_g_r * BLOCK_G_R + tl.arange(0, BLOCK_G_R).to(INT)[None, :, None]
+    g_r_mask = g_r < G * R
+    i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    i_mask = ((i < kl.multiple_of(I, ALIGN)) | EVEN_I | (i < FULL_I)) & (i < USED_I)
+    if OVERLAP == "prefetch":
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        partial_ptrs = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + g_r * partial_stride_1, ALIGN)
+            + i_sector * partial_stride_2
+        )
+        kl.prefetch(partial_ptrs, b_mask & g_r_mask & (i_sector < kl.multiple_of(I, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+
+    # let t = sum(i if c: partial[b, h, i])
+    partial_ptrs = (
+        partial_ptr + kl.multiple_of(b * partial_stride_0 + g_r * partial_stride_1, ALIGN) + i * partial_stride_2
+    )
+    partial = tl.load(partial_ptrs, b_mask & g_r_mask & i_mask, eviction_policy=EVICT)
+
+    # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+    c = (J if not causal else tl.maximum(J + i + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+    # let t = sum(i if c: partial[b, h, i])
+    t = tl.sum(tl.where(i_mask & c, partial, 0.0), 2, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g_r * t_stride_2, t, b_mask & g_r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_t_looped_flat(
+    partial_ptr, t_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    t_stride_0, t_stride_1, t_stride_2,
+    g_r_tiles, G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    I_SECTORS: tl.constexpr, BLOCK_I: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_r_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g_r = pid % g_r_tiles
+    g_r = pid_g_r * BLOCK_G_R + tl.arange(0, BLOCK_G_R).to(INT)[None, :, None]
+    g_r_mask = g_r < G * R
+    if OVERLAP == "prefetch":
+        partial_offset = b * partial_stride_0 + g_r * partial_stride_1
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+        partial_ptrs_2 = partial_ptr + kl.multiple_of(partial_offset, ALIGN) + i_sector * partial_stride_2
+        kl.prefetch(partial_ptrs_2, b_mask & g_r_mask & (i_sector < kl.multiple_of(I, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    t_acc = tl.zeros((BLOCK_B, BLOCK_G_R, BLOCK_I), tl.float32)
+    partial_offset = b * partial_stride_0 + g_r * partial_stride_1
+    i_shift = partial_offset % PEEL
+    i_lanes = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    for i_start in tl.range(0, kl.multiple_of(I, ALIGN) + (PEEL - 1), BLOCK_I, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_2 = i - i_shift if PEEL > 1 else i
+        i_test = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
+        i_mask, i_tile = kl.peel(i_test, i_start, i_lanes, i_shift, kl.multiple_of(I, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        partial_ptrs = (
+            partial_ptr + (kl.multiple_of(partial_offset, ROW_ALIGN) + i_start * partial_stride_2)
+            + i_lanes * partial_stride_2
+        )
+        partial = kl.load_row(partial_ptrs, b_mask & g_r_mask, i_tile, EVICT)
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i_2 + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_acc = tl.where(i_mask & c, t_acc + partial, t_acc)
+    t = tl.sum(t_acc, 2, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g_r * t_stride_2, t, b_mask & g_r_mask)
+
+
+@triton.jit(
+    do_not_specialize=["B", "R", "split_i", "J", "partial_sum_stride_0", "partial_sum_stride_1", "partial_sum_stride_2"]
+)
+def fp8_attention_backward_dq_scale_dk_scale_t_split_partials(
+    partial_ptr, partial_sum_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    i_part_tiles, r_tiles, g_tiles, G, I, B, R, split_i, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_I: tl.constexpr, I_SECTORS: tl.constexpr, ONE_I_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_I: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // i_part_tiles // r_tiles
+    pid_b = pid_g // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_g = pid_g % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_r = pid // i_part_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = r < R
+    i_part = pid % i_part_tiles
+    if OVERLAP == "prefetch":
+        # let h = g * R + r
+        h = g * R + r
+        i_sector = i_part * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
+        partial_ptrs_2 = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN)
+            + i_sector * partial_stride_2
+        )
+        partial_mask = b_mask & g_mask & r_mask & (i_sector < kl.multiple_of(I, ALIGN))
+        kl.prefetch(partial_ptrs_2, partial_mask)
+    kl.pdl_wait(OVERLAP)
+    i_first = i_part * BLOCK_I
+    i_end = i_first + BLOCK_I if ONE_I_TILE else kl.multiple_of(I, ALIGN)
+    i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
+    t_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R, BLOCK_I), tl.float32)
+
+    # let h = g * R + r
+    h = g * R + r
+    for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
+        i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
+
+        # let t = sum(i if c: partial[b, h, i])
+        partial_ptrs = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN) + i * partial_stride_2
+        )
+        partial = tl.load(partial_ptrs, b_mask & g_mask & r_mask & i_mask, eviction_policy=EVICT)
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_acc = tl.where(i_mask & c, t_acc + partial, t_acc)
+    t = tl.sum(t_acc, 3, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_part * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+        + r * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, t, b_mask & g_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_i"])
+def fp8_attention_backward_dq_scale_dk_scale_t_split_merge(
+    partial_sum_ptr, t_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    t_stride_0, t_stride_1, t_stride_2,
+    r_tiles, g_tiles, G, R, B, split_i,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // r_tiles // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
+    b_mask = b < B
+    pid_g = pid // r_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    g_mask = g < G
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, None, :]
+    r_mask = (r < R) | EVEN_R
+    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None, None]
+    i_parts_mask = i_parts < split_i
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+        + r * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, i_parts_mask & b_mask & g_mask & r_mask)
+
+    # let t = sum(i if c: partial[b, h, i])
+    t = tl.sum(tl.where(i_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g * t_stride_1 + r * t_stride_2, t, b_mask & g_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_t_row(
+    partial_ptr, t_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    t_stride_0, t_stride_1, t_stride_2,
+    r_tiles, g_tiles, G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_I: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr, OVERLAP: tl.constexpr,
+    I_SECTORS: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // r_tiles // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_g = pid // r_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = r < R
+    i = tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
+    i_mask = ((i < kl.multiple_of(I, ALIGN)) | EVEN_I | (i < FULL_I)) & (i < USED_I)
+    if OVERLAP == "prefetch":
+        # let h = g * R + r
+        h = g * R + r
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
+        partial_ptrs = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN)
+            + i_sector * partial_stride_2
+        )
+        partial_mask = b_mask & g_mask & r_mask & (i_sector < kl.multiple_of(I, ALIGN))
+        kl.prefetch(partial_ptrs, partial_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let h = g * R + r
+    h = g * R + r
+
+    # let t = sum(i if c: partial[b, h, i])
+    partial_ptrs = (
+        partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN) + i * partial_stride_2
+    )
+    partial = tl.load(partial_ptrs, b_mask & g_mask & r_mask & i_mask, eviction_policy=EVICT)
+
+    # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+    c = (J if not causal else tl.maximum(J + i + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+    # let t = sum(i if c: partial[b, h, i])
+    t = tl.sum(tl.where(i_mask & c, partial, 0.0), 3, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g * t_stride_1 + r * t_stride_2, t, b_mask & g_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_t_looped(
+    partial_ptr, t_ptr,
+    partial_stride_0, partial_stride_1, partial_stride_2,
+    t_stride_0, t_stride_1, t_stride_2,
+    r_tiles, g_tiles, G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGN: tl.constexpr, I_SECTORS: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    EVICT: tl.constexpr, causal: tl.constexpr,
+):
+    """Each program loops along its rows. Writes t."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // r_tiles // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
+    b_mask = b < B
+    pid_g = pid // r_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = r < R
+    if OVERLAP == "prefetch":
+        # let h = g * R + r
+        h = g * R + r
+        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, None, :] * 16
+        partial_ptrs_2 = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN)
+            + i_sector * partial_stride_2
+        )
+        partial_mask = b_mask & g_mask & r_mask & (i_sector < kl.multiple_of(I, ALIGN))
+        kl.prefetch(partial_ptrs_2, partial_mask)
+    kl.pdl_wait(OVERLAP)
+    t_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R, BLOCK_I), tl.float32)
+
+    # let h = g * R + r
+    h = g * R + r
+    for i_start in tl.range(0, kl.multiple_of(I, ALIGN), BLOCK_I, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
+        i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
+
+        # let t = sum(i if c: partial[b, h, i])
+        partial_ptrs = (
+            partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN) + i * partial_stride_2
+        )
+        partial = tl.load(partial_ptrs, b_mask & g_mask & r_mask & i_mask, eviction_policy=EVICT)
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_acc = tl.where(i_mask & c, t_acc + partial, t_acc)
+    t = tl.sum(t_acc, 3, keep_dims=True)
+    tl.store(t_ptr + b * t_stride_0 + g * t_stride_1 + r * t_stride_2, t, b_mask & g_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_r"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_split_flat_partials(
+    t_ptr, partial_sum_2_ptr,
+    t_stride_0, t_stride_1, t_stride_2,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
+    r_part_tiles, G, R, B, split_r,
+    INT: tl.constexpr, BLOCK_B_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr,
+    ALIGN: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, ROW_ALIGN: tl.constexpr,
+):
+    """With t in scratch from earlier launches, several programs share each row, and their partial results are merged,
+    with adjacent dimensions taken as one. Writes partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_b_g = pid // r_part_tiles
+    b_g = pid_b_g * BLOCK_B_G + tl.arange(0, BLOCK_B_G).to(INT)[:, None]
+    b_g_mask = b_g < B * G
+    r_part = pid % r_part_tiles
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else kl.multiple_of(R, ALIGN) + (PEEL - 1)
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_B_G, BLOCK_R), tl.float32)
+    r_lanes = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_shift = b_g * t_stride_1 % PEEL
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
+        r_test = (r < kl.multiple_of(R, ALIGN)) | EVEN_R
+        r_mask, r_tile = kl.peel(r_test, r_start, r_lanes, r_shift, kl.multiple_of(R, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_ptrs = t_ptr + (kl.multiple_of(b_g * t_stride_1, ROW_ALIGN) + r_start * t_stride_2) + r_lanes * t_stride_2
+        t = kl.load_row(t_ptrs, b_g_mask, r_tile, "")
+        total_acc = tl.where(r_mask, total_acc + t, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_part * partial_sum_2_stride_0 + b_g * partial_sum_2_stride_1
+    tl.store(partial_sum_2_ptrs, total, b_g_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_i", "split_r", "R"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_split_flat_merge(
+    q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    scale: tl.float32,
+    q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
+    dk_scale_stride_0, dk_scale_stride_1, partial_sum_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    G, B, split_i, split_r, R,
+    INT: tl.constexpr, BLOCK_B_G: tl.constexpr, EVEN_B_G: tl.constexpr, BLOCK_I_PARTS: tl.constexpr,
+    BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
+    HAS_DQ_SCALE: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
+):
+    """Merges the partial results. Writes dq_scale, dk_scale."""
+    pid_b_g = tl.program_id(0).to(INT)
+    b_g = pid_b_g * BLOCK_B_G + tl.arange(0, BLOCK_B_G).to(INT)[None, :]
+    b_g_mask = (b_g < B * G) | EVEN_B_G
+    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, :]
+    i_parts_mask = i_parts < split_i
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[:, None]
+    r_parts_mask = r_parts < split_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + i_parts * partial_sum_stride_0
+    partial_sum = tl.load(partial_sum_ptrs, i_parts_mask, other=0).to(INT)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_parts * partial_sum_2_stride_0 + b_g * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, r_parts_mask & b_g_mask)
+
+    # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    k_scale = tl.load(k_scale_ptr + b_g * k_scale_stride_1, b_g_mask) if HAS_K_SCALE else 0.0
+
+    # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    q_scale = tl.load(q_scale_ptr + b_g * q_scale_stride_1, b_g_mask) if HAS_Q_SCALE else 0.0
+
+    # let c2 = sum(i if c: 1) > 0
+    total = tl.sum(tl.where(i_parts_mask, tl.cast(partial_sum, INT), 0), 1, keep_dims=True)
+    c2 = total > 0
+    total = tl.sum(tl.where(r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DQ_SCALE:
+        # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dq_scale = tl.where(R > 0, total * k_scale if HAS_K_SCALE else total, 0.0)
+        tl.store(dq_scale_ptr + b_g * dq_scale_stride_1, tl.where(c2, dq_scale * scale, 0.0), b_g_mask)
+    if HAS_DK_SCALE:
+        # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dk_scale = tl.where(R > 0, total * q_scale if HAS_Q_SCALE else total, 0.0)
+        tl.store(dk_scale_ptr + b_g * dk_scale_stride_1, tl.where(c2, dk_scale * scale, 0.0), b_g_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_row_flat(
+    q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr, t_ptr,
+    scale: tl.float32,
+    q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
+    dk_scale_stride_0, dk_scale_stride_1,
+    t_stride_0, t_stride_1, t_stride_2,
+    G, I, R, B, J,
+    INT: tl.constexpr, BLOCK_B_G: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_R: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_R: tl.constexpr, FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr, want_dq_scale: tl.constexpr, want_dk_scale: tl.constexpr,
+    causal: tl.constexpr, HAS_DQ_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
+):
+    """With t in scratch from earlier launches, each row is read once and held in registers, with adjacent dimensions
+    taken as one. Writes dq_scale, dk_scale."""
+    pid_b_g = tl.program_id(0).to(INT)
+    b_g = pid_b_g * BLOCK_B_G + tl.arange(0, BLOCK_B_G).to(INT)[:, None]
+    b_g_mask = b_g < B * G
+    i = tl.arange(0, BLOCK_I).to(INT)[None, :]
+    i_mask = (i < I) | EVEN_I
+    r = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = ((r < kl.multiple_of(R, ALIGN)) | EVEN_R | (r < FULL_R)) & (r < USED_R)
+    if OVERLAP == "prefetch":
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr + b_g * k_scale_stride_1, b_g_mask)
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_Q_SCALE:
+            kl.prefetch(q_scale_ptr + b_g * q_scale_stride_1, b_g_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let t = sum(i if c: partial[b, h, i])
+    t_ptrs = t_ptr + kl.multiple_of(b_g * t_stride_1, ALIGN) + r * t_stride_2
+    t = tl.load(t_ptrs, b_g_mask & r_mask)
+
+    # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    k_scale = tl.load(k_scale_ptr + b_g * k_scale_stride_1, b_g_mask) if HAS_K_SCALE else 0.0
+
+    # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    q_scale = tl.load(q_scale_ptr + b_g * q_scale_stride_1, b_g_mask) if HAS_Q_SCALE else 0.0
+
+    # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+    c = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+
+    # let c2 = sum(i if c: 1) > 0
+    value_term = tl.where(i_mask & c, tl.cast(1, INT), 0)
+    total = kl.as_scalar_if_one(tl.sum(value_term, 1, keep_dims=True))
+    c2 = total > 0
+    total = tl.sum(tl.where(r_mask, t, 0.0), 1, keep_dims=True)
+    if HAS_DQ_SCALE:
+        # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dq_scale = total * k_scale if HAS_K_SCALE else total
+        dq_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dq_scale, 0.0) * scale, 0.0)
+        tl.store(dq_scale_ptr + b_g * dq_scale_stride_1, dq_scale, b_g_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK_SCALE:
+        # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dk_scale = total * q_scale if HAS_Q_SCALE else total
+        dk_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dk_scale, 0.0) * scale, 0.0)
+        tl.store(dk_scale_ptr + b_g * dk_scale_stride_1, dk_scale, b_g_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_looped_flat(
+    q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr, t_ptr,
+    scale: tl.float32,
+    q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
+    dk_scale_stride_0, dk_scale_stride_1,
+    t_stride_0, t_stride_1, t_stride_2,
+    G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B_G: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_Q_SCALE: tl.constexpr, want_dq_scale: tl.constexpr, ALIGN: tl.constexpr, want_dk_scale: tl.constexpr,
+    BLOCK_I: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, BLOCK_R: tl.constexpr, PEEL: tl.constexpr,
+    EVEN_R: tl.constexpr, ROW_ALIGN: tl.constexpr, HAS_DQ_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK_SCALE: tl.constexpr,
+):
+    """With t in scratch from earlier launches, each program loops along its rows, with adjacent dimensions taken as
+    one. Writes dq_scale, dk_scale."""
+    pid_b_g = tl.program_id(0).to(INT)
+    b_g = pid_b_g * BLOCK_B_G + tl.arange(0, BLOCK_B_G).to(INT)[:, None]
+    b_g_mask = b_g < B * G
+    if OVERLAP == "prefetch":
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr + b_g * k_scale_stride_1, b_g_mask)
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_Q_SCALE:
+            kl.prefetch(q_scale_ptr + b_g * q_scale_stride_1, b_g_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    k_scale = tl.load(k_scale_ptr + b_g * k_scale_stride_1, b_g_mask) if HAS_K_SCALE else 0.0
+
+    # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    q_scale = tl.load(q_scale_ptr + b_g * q_scale_stride_1, b_g_mask) if HAS_Q_SCALE else 0.0
+    total_acc = tl.zeros((1, BLOCK_I), INT)
+    for i_start in tl.range(0, I, BLOCK_I, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+        i_mask = i < I
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+
+        # let c2 = sum(i if c: 1) > 0
+        total_acc = tl.where(i_mask & c, total_acc + tl.cast(1, INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_B_G, BLOCK_R), tl.float32)
+    r_lanes = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_shift = b_g * t_stride_1 % PEEL
+    for r_start in tl.range(0, kl.multiple_of(R, ALIGN) + (PEEL - 1), BLOCK_R, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
+        r_test = (r < kl.multiple_of(R, ALIGN)) | EVEN_R
+        r_mask, r_tile = kl.peel(r_test, r_start, r_lanes, r_shift, kl.multiple_of(R, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_ptrs = t_ptr + (kl.multiple_of(b_g * t_stride_1, ROW_ALIGN) + r_start * t_stride_2) + r_lanes * t_stride_2
+        t = kl.load_row(t_ptrs, b_g_mask, r_tile, "")
+        total_acc = tl.where(r_mask, total_acc + t, total_acc)
+    total_2 = tl.sum(total_acc, 1, keep_dims=True)
+
+    # let c2 = sum(i if c: 1) > 0
+    c2 = total > 0
+    if HAS_DQ_SCALE:
+        # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dq_scale = total_2 * k_scale if HAS_K_SCALE else total_2
+        dq_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dq_scale, 0.0) * scale, 0.0)
+        tl.store(dq_scale_ptr + b_g * dq_scale_stride_1, dq_scale, b_g_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK_SCALE:
+        # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dk_scale = total_2 * q_scale if HAS_Q_SCALE else total_2
+        dk_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dk_scale, 0.0) * scale, 0.0)
+        tl.store(dk_scale_ptr + b_g * dk_scale_stride_1, dk_scale, b_g_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "split_r"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_split_partials(
+    t_ptr, partial_sum_2_ptr,
+    t_stride_0, t_stride_1, t_stride_2,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    r_part_tiles, g_tiles, G, R, B, split_r,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr,
+    ONE_R_TILE: tl.constexpr, ALIGN: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr,
+    ROW_ALIGN: tl.constexpr,
+):
+    """With t in scratch from earlier launches, several programs share each row, and their partial results are merged.
+    Writes partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // r_part_tiles // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g = pid // r_part_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    g_mask = g < G
+    r_part = pid % r_part_tiles
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else kl.multiple_of(R, ALIGN) + (PEEL - 1)
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R), tl.float32)
+    r_lanes = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+    t_offset = b * t_stride_0 + g * t_stride_1
+    r_shift = t_offset % PEEL
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+        r_test = (r < kl.multiple_of(R, ALIGN)) | EVEN_R
+        r_mask, r_tile = kl.peel(r_test, r_start, r_lanes, r_shift, kl.multiple_of(R, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_ptrs = t_ptr + (kl.multiple_of(t_offset, ROW_ALIGN) + r_start * t_stride_2) + r_lanes * t_stride_2
+        t = kl.load_row(t_ptrs, b_mask & g_mask, r_tile, "")
+        total_acc = tl.where(r_mask, total_acc + t, total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + r_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+    )
+    tl.store(partial_sum_2_ptrs, total, b_mask & g_mask)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_row(
+    q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr, t_ptr,
+    scale: tl.float32,
+    q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
+    dk_scale_stride_0, dk_scale_stride_1,
+    t_stride_0, t_stride_1, t_stride_2,
+    g_tiles, G, I, R, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
+    BLOCK_R: tl.constexpr, ALIGN: tl.constexpr, EVEN_R: tl.constexpr, FULL_R: tl.constexpr, USED_R: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr, want_dq_scale: tl.constexpr,
+    want_dk_scale: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr, HAS_DQ_SCALE: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
+):
+    """With t in scratch from earlier launches, each row is read once and held in registers. Writes dq_scale,
+    dk_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    g_mask = g < G
+    i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+    i_mask = (i < I) | EVEN_I
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+    r_mask = ((r < kl.multiple_of(R, ALIGN)) | EVEN_R | (r < FULL_R)) & (r < USED_R)
+    if OVERLAP == "prefetch":
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask)
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_Q_SCALE:
+            kl.prefetch(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let t = sum(i if c: partial[b, h, i])
+    t_ptrs = t_ptr + kl.multiple_of(b * t_stride_0 + g * t_stride_1, ALIGN) + r * t_stride_2
+    t = tl.load(t_ptrs, b_mask & g_mask & r_mask)
+
+    # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    if HAS_K_SCALE:
+        k_scale = tl.load(
+            k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask, eviction_policy=EVICT
+        )
+    else:
+        k_scale = 0.0
+
+    # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    if HAS_Q_SCALE:
+        q_scale = tl.load(
+            q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask, eviction_policy=EVICT
+        )
+    else:
+        q_scale = 0.0
+
+    # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+    c = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+
+    # let c2 = sum(i if c: 1) > 0
+    value_term = tl.where(i_mask & c, tl.cast(1, INT), 0)
+    total = kl.as_scalar_if_one(tl.sum(value_term, 2, keep_dims=True))
+    c2 = total > 0
+    total = tl.sum(tl.where(r_mask, t, 0.0), 2, keep_dims=True)
+    if HAS_DQ_SCALE:
+        # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dq_scale_ptrs = dq_scale_ptr + b * dq_scale_stride_0 + g * dq_scale_stride_1
+        dq_scale = total * k_scale if HAS_K_SCALE else total
+        dq_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dq_scale, 0.0) * scale, 0.0)
+        tl.store(dq_scale_ptrs, dq_scale, b_mask & g_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK_SCALE:
+        # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dk_scale_ptrs = dk_scale_ptr + b * dk_scale_stride_0 + g * dk_scale_stride_1
+        dk_scale = total * q_scale if HAS_Q_SCALE else total
+        dk_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dk_scale, 0.0) * scale, 0.0)
+        tl.store(dk_scale_ptrs, dk_scale, b_mask & g_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "J"])
+def fp8_attention_backward_dq_scale_dk_scale_staged_looped(
+    q_scale_ptr, k_scale_ptr, dq_scale_ptr, dk_scale_ptr, t_ptr,
+    scale: tl.float32,
+    q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, dq_scale_stride_0, dq_scale_stride_1,
+    dk_scale_stride_0, dk_scale_stride_1,
+    t_stride_0, t_stride_1, t_stride_2,
+    g_tiles, G, R, I, B, J,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_Q_SCALE: tl.constexpr, want_dq_scale: tl.constexpr, ALIGN: tl.constexpr, want_dk_scale: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, BLOCK_R: tl.constexpr,
+    PEEL: tl.constexpr, EVEN_R: tl.constexpr, ROW_ALIGN: tl.constexpr, HAS_DQ_SCALE: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK_SCALE: tl.constexpr,
+):
+    """With t in scratch from earlier launches, each program loops along its rows. Writes dq_scale, dk_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // g_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+    b_mask = b < B
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    g_mask = g < G
+    if OVERLAP == "prefetch":
+        if HAS_K_SCALE and (HAS_Q_SCALE and want_dq_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask)
+        if HAS_Q_SCALE and (HAS_K_SCALE and want_dk_scale) & (kl.multiple_of(R, ALIGN) > 0) & HAS_Q_SCALE:
+            kl.prefetch(q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    if HAS_K_SCALE:
+        k_scale = tl.load(
+            k_scale_ptr + b * k_scale_stride_0 + g * k_scale_stride_1, b_mask & g_mask, eviction_policy=EVICT
+        )
+    else:
+        k_scale = 0.0
+
+    # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+    if HAS_Q_SCALE:
+        q_scale = tl.load(
+            q_scale_ptr + b * q_scale_stride_0 + g * q_scale_stride_1, b_mask & g_mask, eviction_policy=EVICT
+        )
+    else:
+        q_scale = 0.0
+    total_acc = tl.zeros((1, 1, BLOCK_I), INT)
+    for i_start in tl.range(0, I, BLOCK_I, num_stages=STAGES):
+        i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_mask = i < I
+
+        # let c = sum(j < J if j <= i + J - I or not causal: 1) > 0
+        c = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+
+        # let c2 = sum(i if c: 1) > 0
+        total_acc = tl.where(i_mask & c, total_acc + tl.cast(1, INT), total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_B, BLOCK_G, BLOCK_R), tl.float32)
+    r_lanes = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+    t_offset = b * t_stride_0 + g * t_stride_1
+    r_shift = t_offset % PEEL
+    for r_start in tl.range(0, kl.multiple_of(R, ALIGN) + (PEEL - 1), BLOCK_R, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+        r_test = (r < kl.multiple_of(R, ALIGN)) | EVEN_R
+        r_mask, r_tile = kl.peel(r_test, r_start, r_lanes, r_shift, kl.multiple_of(R, ALIGN), PEEL)
+
+        # let t = sum(i if c: partial[b, h, i])
+        t_ptrs = t_ptr + (kl.multiple_of(t_offset, ROW_ALIGN) + r_start * t_stride_2) + r_lanes * t_stride_2
+        t = kl.load_row(t_ptrs, b_mask & g_mask, r_tile, "")
+        total_acc = tl.where(r_mask, total_acc + t, total_acc)
+    total_2 = tl.sum(total_acc, 2, keep_dims=True)
+
+    # let c2 = sum(i if c: 1) > 0
+    c2 = total > 0
+    if HAS_DQ_SCALE:
+        # dq_scale[b, g] = sum(r < R: t * (k_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dq_scale_ptrs = dq_scale_ptr + b * dq_scale_stride_0 + g * dq_scale_stride_1
+        dq_scale = total_2 * k_scale if HAS_K_SCALE else total_2
+        dq_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dq_scale, 0.0) * scale, 0.0)
+        tl.store(dq_scale_ptrs, dq_scale, b_mask & g_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK_SCALE:
+        # dk_scale[b, g] = sum(r < R: t * (q_scale[b, g] ?? 1.0)) * scale if c2 else 0.0
+        dk_scale_ptrs = dk_scale_ptr + b * dk_scale_stride_0 + g * dk_scale_stride_1
+        dk_scale = total_2 * q_scale if HAS_Q_SCALE else total_2
+        dk_scale = tl.where(c2, tl.where(kl.multiple_of(R, ALIGN) > 0, dk_scale, 0.0) * scale, 0.0)
+        tl.store(dk_scale_ptrs, dk_scale, b_mask & g_mask, eviction_policy=EVICT_STORES)
+
+
+KERNEL = runtime.Kernel(fp8_attention_backward_dq_scale_dk_scale, DESCRIPTION, digest="8f51ce7a211c")

@@ -53,8 +53,8 @@ def fp8_attention_backward_dv_scale_split_flat_partials(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     i_e_part_tiles, r_part_tiles, g_tiles, G, E, B, R, split_r, I, split_i_e,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr,
-    ONE_R_TILE: tl.constexpr, BLOCK_I_E: tl.constexpr, ONE_I_E_TILE: tl.constexpr, ALIGN: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_I_E: tl.constexpr, EVICT: tl.constexpr,
+    ONE_R_TILE: tl.constexpr, BLOCK_I_E: tl.constexpr, STAGES: tl.constexpr, ONE_I_E_TILE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes partial_sum."""
@@ -76,7 +76,7 @@ def fp8_attention_backward_dv_scale_split_flat_partials(
     i_e_first = i_e_part * BLOCK_I_E
     i_e_end = i_e_first + BLOCK_I_E if ONE_I_E_TILE else kl.multiple_of(I * E, ALIGN)
     i_e_step = BLOCK_I_E if ONE_I_E_TILE else split_i_e * BLOCK_I_E
-    for r_start in range(r_first, r_end, r_step):
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
         r_mask = r < R
 
@@ -98,6 +98,7 @@ def fp8_attention_backward_dv_scale_split_flat_partials(
             saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
             total_acc = tl.where(r_mask & i_e_mask, total_acc + do * saved_attended, total_acc)
     total = tl.sum(tl.sum(total_acc, 3, keep_dims=True), 2, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     partial_sum_ptrs = (
         partial_sum_ptr + r_part * partial_sum_stride_0 + i_e_part * partial_sum_stride_1 + b * partial_sum_stride_2
         + g * partial_sum_stride_3
@@ -134,8 +135,9 @@ def fp8_attention_backward_dv_scale_split_flat_merge(
     partial_sum = tl.load(partial_sum_ptrs, r_parts_mask & i_e_parts_mask & b_mask & g_mask)
 
     # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
-    mask = r_parts_mask & i_e_parts_mask
-    total = tl.sum(tl.sum(tl.where(mask, partial_sum, 0.0), 1, keep_dims=True), 0, keep_dims=True)
+    partial_sum_term = tl.where(r_parts_mask & i_e_parts_mask, partial_sum, 0.0)
+    total = tl.sum(tl.sum(partial_sum_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_term, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         tl.store(dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1, total, b_mask & g_mask)
@@ -150,8 +152,8 @@ def fp8_attention_backward_dv_scale_row_flat(
     g_tiles, G, E, B, R, I,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
     BLOCK_I_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_I_E: tl.constexpr, FULL_I_E: tl.constexpr,
-    USED_I_E: tl.constexpr, OVERLAP: tl.constexpr, I_E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DV_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    USED_I_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr, I_E_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DV_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dv_scale."""
     pid = tl.program_id(0).to(INT)
@@ -167,18 +169,23 @@ def fp8_attention_backward_dv_scale_row_flat(
     i_e_mask = (i_e < kl.multiple_of(I * E, ALIGN)) | EVEN_I_E | (i_e < FULL_I_E)
     i_e_mask &= i_e < USED_I_E
     if OVERLAP == "prefetch":
-        # let h = g * R + r
-        h = g * R + r
-        i_e_sector = tl.arange(0, I_E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + i_e_sector * do_stride_3
-        do_mask = b_mask & g_mask & r_mask & (i_e_sector < kl.multiple_of(I * E, ALIGN))
-        kl.prefetch(do_ptrs, do_mask)
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(b * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
-            + i_e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & g_mask & r_mask & (i_e_sector < kl.multiple_of(I * E, ALIGN))
-        kl.prefetch(saved_attended_ptrs, saved_attended_mask)
+        if HAS_V_SCALE:
+            # let h = g * R + r
+            h = g * R + r
+            i_e_sector = tl.arange(0, I_E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + i_e_sector * do_stride_3
+            do_mask = b_mask & g_mask & r_mask & (i_e_sector < kl.multiple_of(I * E, ALIGN))
+            kl.prefetch(do_ptrs, do_mask)
+        if HAS_V_SCALE:
+            # let h = g * R + r
+            h = g * R + r
+            i_e_sector = tl.arange(0, I_E_SECTORS).to(INT)[None, None, None, :] * 16
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(b * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+                + i_e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & g_mask & r_mask & (i_e_sector < kl.multiple_of(I * E, ALIGN))
+            kl.prefetch(saved_attended_ptrs, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
 
     # let h = g * R + r
@@ -194,8 +201,9 @@ def fp8_attention_backward_dv_scale_row_flat(
     )
     saved_attended_mask = b_mask & g_mask & r_mask & i_e_mask
     saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
-    mask_sum = tl.sum(tl.where(r_mask & i_e_mask, do * saved_attended, 0.0), 3, keep_dims=True)
-    total = tl.sum(mask_sum, 2, keep_dims=True)
+    do_term = tl.where(r_mask & i_e_mask, do * saved_attended, 0.0)
+    total = tl.sum(tl.sum(do_term, 3, keep_dims=True), 2, keep_dims=True)
+    total = kl.at_once(total, do_term, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         dv_scale_ptrs = dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1
@@ -245,34 +253,36 @@ def fp8_attention_backward_dv_scale_looped_flat(
             saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
             total_acc = tl.where(r_mask & i_e_mask, total_acc + do * saved_attended, total_acc)
     total = tl.sum(tl.sum(total_acc, 3, keep_dims=True), 2, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         dv_scale_ptrs = dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1
         tl.store(dv_scale_ptrs, total, b_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "R", "split_r", "I", "split_i"])
+@triton.jit(do_not_specialize=["B", "R", "split_r", "I", "split_i", "split_e"])
 def fp8_attention_backward_dv_scale_split_partials(
     do_ptr, saved_attended_ptr, partial_sum_ptr,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2, saved_attended_stride_3,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    i_part_tiles, r_part_tiles, g_tiles, G, E, B, R, split_r, I, split_i,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    e_part_tiles, i_part_tiles, r_part_tiles, g_tiles, G, E, B, R, split_r, I, split_i, split_e,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr,
-    ONE_R_TILE: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, ONE_I_TILE: tl.constexpr,
-    ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    ONE_R_TILE: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
+    ONE_I_TILE: tl.constexpr, ONE_E_TILE: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
-    pid_g = pid // i_part_tiles // r_part_tiles
-    pid_b = pid_g // g_tiles
+    r_part = pid // e_part_tiles // i_part_tiles
+    pid_b = r_part // r_part_tiles // g_tiles
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None, None]
     b_mask = b < B
-    pid_g = pid_g % g_tiles
+    pid_g = r_part // r_part_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
     g_mask = g < G
-    r_part = pid // i_part_tiles % r_part_tiles
-    i_part = pid % i_part_tiles
+    r_part = r_part % r_part_tiles
+    i_part = pid // e_part_tiles % i_part_tiles
+    e_part = pid % e_part_tiles
     kl.pdl_wait(OVERLAP)
     r_first = r_part * BLOCK_R
     r_end = r_first + BLOCK_R if ONE_R_TILE else R
@@ -281,17 +291,20 @@ def fp8_attention_backward_dv_scale_split_partials(
     i_first = i_part * BLOCK_I
     i_end = i_first + BLOCK_I if ONE_I_TILE else I
     i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
-    for r_start in range(r_first, r_end, r_step):
+    e_first = e_part * BLOCK_E
+    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN)
+    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
         r_mask = r < R
 
         # let h = g * R + r
         h = g * R + r
         saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-        for i_start in range(i_first, i_end, i_step):
+        for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
             i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :, None]
             i_mask = i < I
-            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
@@ -310,45 +323,49 @@ def fp8_attention_backward_dv_scale_split_partials(
                 saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
                 total_acc = tl.where(r_mask & i_mask & e_mask, total_acc + do * saved_attended, total_acc)
     total_acc_sum = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
-    total = tl.sum(total_acc_sum, 2, keep_dims=True)
+    total = kl.at_once(tl.sum(total_acc_sum, 2, keep_dims=True), total_acc, tl.sum)
     partial_sum_ptrs = (
-        partial_sum_ptr + r_part * partial_sum_stride_0 + i_part * partial_sum_stride_1 + b * partial_sum_stride_2
-        + g * partial_sum_stride_3
+        partial_sum_ptr + r_part * partial_sum_stride_0 + i_part * partial_sum_stride_1 + e_part * partial_sum_stride_2
+        + b * partial_sum_stride_3 + g * partial_sum_stride_4
     )
     tl.store(partial_sum_ptrs, total, b_mask & g_mask)
 
 
-@triton.jit(do_not_specialize=["B", "split_r", "split_i"])
+@triton.jit(do_not_specialize=["B", "split_r", "split_i", "split_e"])
 def fp8_attention_backward_dv_scale_split_merge(
     dv_scale_ptr, partial_sum_ptr,
     dv_scale_stride_0, dv_scale_stride_1,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    g_tiles, G, B, split_r, split_i,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    g_tiles, G, B, split_r, split_i, split_e,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_R_PARTS: tl.constexpr,
-    BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV_SCALE: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV_SCALE: tl.constexpr,
 ):
     """Merges the partial results. Writes dv_scale."""
     pid = tl.program_id(0).to(INT)
     pid_b = pid // g_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :, None]
     b_mask = b < B
     pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, None, :]
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, None, None, :]
     g_mask = (g < G) | EVEN_G
-    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[:, None, None, None]
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[:, None, None, None, None]
     r_parts_mask = r_parts < split_r
-    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, :, None, None]
+    i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, :, None, None, None]
     i_parts_mask = i_parts < split_i
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[None, None, :, None, None]
+    e_parts_mask = e_parts < split_e
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = (
-        partial_sum_ptr + r_parts * partial_sum_stride_0 + i_parts * partial_sum_stride_1 + b * partial_sum_stride_2
-        + g * partial_sum_stride_3
+        partial_sum_ptr + r_parts * partial_sum_stride_0 + i_parts * partial_sum_stride_1
+        + e_parts * partial_sum_stride_2 + b * partial_sum_stride_3 + g * partial_sum_stride_4
     )
-    partial_sum = tl.load(partial_sum_ptrs, r_parts_mask & i_parts_mask & b_mask & g_mask)
+    partial_sum_mask = r_parts_mask & i_parts_mask & e_parts_mask & b_mask & g_mask
+    partial_sum = tl.load(partial_sum_ptrs, partial_sum_mask)
 
     # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
-    mask = r_parts_mask & i_parts_mask
-    total = tl.sum(tl.sum(tl.where(mask, partial_sum, 0.0), 1, keep_dims=True), 0, keep_dims=True)
+    partial_sum_term = tl.where(r_parts_mask & i_parts_mask & e_parts_mask, partial_sum, 0.0)
+    partial_sum_sum = tl.sum(tl.sum(partial_sum_term, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(tl.sum(partial_sum_sum, 0, keep_dims=True), partial_sum_term, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         tl.store(dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1, total, b_mask & g_mask)
@@ -363,8 +380,8 @@ def fp8_attention_backward_dv_scale_row(
     g_tiles, G, E, B, R, I,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
     BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DV_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DV_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dv_scale."""
     pid = tl.program_id(0).to(INT)
@@ -381,21 +398,27 @@ def fp8_attention_backward_dv_scale_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        # let h = g * R + r
-        h = g * R + r
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
-        do_ptrs = (
-            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
-        )
-        do_mask = b_mask & g_mask & r_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(do_ptrs, do_mask)
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
-            + e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & g_mask & r_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs, saved_attended_mask)
+        if HAS_V_SCALE:
+            # let h = g * R + r
+            h = g * R + r
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN)
+                + e_sector * do_stride_3
+            )
+            do_mask = b_mask & g_mask & r_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(do_ptrs, do_mask)
+        if HAS_V_SCALE:
+            # let h = g * R + r
+            h = g * R + r
+            saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+                + e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & g_mask & r_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
 
     # let h = g * R + r
@@ -414,7 +437,7 @@ def fp8_attention_backward_dv_scale_row(
     saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
     do_term = tl.where(r_mask & i_mask & e_mask, do * saved_attended, 0.0)
     mask_sum = tl.sum(tl.sum(do_term, 4, keep_dims=True), 3, keep_dims=True)
-    total = tl.sum(mask_sum, 2, keep_dims=True)
+    total = kl.at_once(tl.sum(mask_sum, 2, keep_dims=True), do_term, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         dv_scale_ptrs = dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1
@@ -471,11 +494,11 @@ def fp8_attention_backward_dv_scale_looped(
                 saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT)
                 total_acc = tl.where(r_mask & i_mask & e_mask, total_acc + do * saved_attended, total_acc)
     total_acc_sum = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
-    total = tl.sum(total_acc_sum, 2, keep_dims=True)
+    total = kl.at_once(tl.sum(total_acc_sum, 2, keep_dims=True), total_acc, tl.sum)
     if HAS_DV_SCALE:
         # dv_scale[b, g] = sum(i, e, r < R: do[b, h, i, e] * saved_attended[b, h, i, e])
         dv_scale_ptrs = dv_scale_ptr + b * dv_scale_stride_0 + g * dv_scale_stride_1
         tl.store(dv_scale_ptrs, total, b_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_dv_scale, DESCRIPTION, digest="b2c510052fa0")
+KERNEL = runtime.Kernel(fp8_attention_backward_dv_scale, DESCRIPTION, digest="e0d4773c9936")

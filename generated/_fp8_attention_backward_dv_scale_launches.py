@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_dv_scale",
-    digest="b2c510052fa0",
+    digest="e0d4773c9936",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "E", "D", "J"),
         tensors=(
@@ -30,12 +30,12 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="0a5dbe238e41",
+            digest="6138da4afbc8",
             applies=(
                 "(stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
             ),
-            preferred="B * G < 4 * gpu.sms and R * I * E > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
                 runtime.Knob(
                     "tile.i_e",
@@ -81,15 +81,26 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
+                        " (cdiv(I * E, tile.i_e) if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1)))",
+                        (
+                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
+                            " (cdiv(I * E, tile.i_e) if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4"
+                            " else 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.i_e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(I * E, tile.i_e), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1))",
+                    (
+                        "fit(cdiv(I * E, tile.i_e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1), cdiv(I * E, tile.i_e)"
+                        " if cdiv(I * E, tile.i_e) == 2 or cdiv(I * E, tile.i_e) == 4 else 1))"
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -557,13 +568,13 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
                         "tile.i_e",
+                        "config.stages",
                         "tiles(I * E, tile.i_e) == split.i_e",
                         (
                             "0 if stride1.do == 1 and stride1.saved_attended == 1 and I * E > 0"
                             " and I * E % 2 == 1 else gcd(16, I * E, stride4.do, stride3.do, stride4.saved_attended,"
                             " stride3.saved_attended)"
                         ),
-                        "config.stages",
                         "divides(tile.i_e, I * E)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -617,13 +628,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="d91764ff36f2",
+            digest="2c978d88658e",
             applies=(
                 "(stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
             ),
             preferred=(
-                "next_power_of_2(R) * next_power_of_2(I * E) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)"
+                "next_power_of_2(R) * next_power_of_2(I * E) <= 32768 and not divides(fit(64, max(16, 2 * E - 1)), E)"
             ),
             knobs=(
                 runtime.Knob(
@@ -976,6 +987,7 @@ DESCRIPTION = runtime.Description(
                             " else next_power_of_2(I * E))"
                         ),
                         "config.overlap",
+                        "given.v_scale",
                         "cdiv(next_power_of_2(I * E), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.v_scale",
@@ -986,7 +998,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped_flat",
-            digest="24d449d0f65c",
+            digest="fbb28e639ca5",
             applies=(
                 "(stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
@@ -1340,10 +1352,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="3cd9a9c240da",
+            digest="c8eb8c90a5dd",
             preferred=(
-                "B * G < 4 * gpu.sms and R * I > 128"
-                " and not ((stride2.do == stride1.do * E or I == 1)"
+                "not ((stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
                 " and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
@@ -1405,15 +1416,33 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
+                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1)))",
+                        (
+                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g), 1) //"
+                            " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(I, tile.i), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1))",
+                    (
+                        "fit(cdiv(I, tile.i), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r, 1) //"
+                        " (cdiv(E, tile.e) if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i, 1), cdiv(E, tile.e)"
+                        " if cdiv(E, tile.e) == 2 or cdiv(E, tile.e) == 4 else 1))"
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -1433,10 +1462,10 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * tile.b * tile.g * tile.r"
-                        " * tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
-                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * tile.b * tile.g * tile.r *"
-                        " tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g"
+                        " * tile.r * tile.i * tile.e > 16384 * gpu.sms or cdiv(cdiv(R, tile.r), split.r) > 2)"
+                        " and cdiv(B, tile.b) * cdiv(G, tile.g) * split.r * split.i * split.e * tile.b * tile.g *"
+                        " tile.r * tile.i * tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1454,30 +1483,34 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part48) + fitted.nest_not_overlapped *"
                 " (estimate.part34 + estimate.part44 + estimate.part48)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part52)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part53 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
-                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part71,"
-                " estimate.part77, (estimate.part78 *"
-                " (estimate.part79 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64 * estimate.part66)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part76 *"
-                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
-                " max(estimate.part78 * estimate.part79 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part71 + estimate.part77 + estimate.part80) if given.v_scale else 0.0)"
+                " (0.0 + (float(B * G * 4) if given.v_scale else 0.0))) / rate.memory, estimate.part73,"
+                " estimate.part79, (estimate.part80 *"
+                " (estimate.part81 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64 * estimate.part66 * estimate.part68)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part78 *"
+                " max(float(estimate.part52) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
+                " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part82) + fitted.nest_not_overlapped *"
+                " (estimate.part73 + estimate.part79 + estimate.part82) if given.v_scale else 0.0)"
             ),
             terms=(
-                ("stride4.partial_sum", "split.i * B * G if split.r > 1 else 0"),
-                ("stride3.partial_sum", "B * G if split.i > 1 else 0"),
+                ("stride5.partial_sum", "split.i * split.e * B * G if split.r > 1 else 0"),
+                ("stride4.partial_sum", "split.e * B * G if split.i > 1 else 0"),
+                ("stride3.partial_sum", "B * G if split.e > 1 else 0"),
                 ("stride2.partial_sum", "G if B > 1 else 0"),
                 ("stride1.partial_sum", "1 if G > 1 else 0"),
                 ("launch.elements", "tile.b * tile.g * tile.r * tile.i * tile.e"),
                 ("estimate.part0", "min(B * G * R * I * E, B * G * R * I * E)"),
-                ("estimate.part1", "split.r * split.i * B * G"),
-                ("estimate.part2", "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1)"),
+                ("estimate.part1", "split.r * split.i * split.e * B * G"),
+                (
+                    "estimate.part2",
+                    "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1) * tiles(split.e, 1)",
+                ),
                 ("estimate.part3", "cdiv(cdiv(R, tile.r), split.r) * cdiv(cdiv(I, tile.i), split.i)"),
-                ("estimate.part4", "float(estimate.part3 * cdiv(E, tile.e))"),
+                ("estimate.part4", "estimate.part3 * cdiv(cdiv(E, tile.e), split.e)"),
                 ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part6", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i))"),
                 ("estimate.part7", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
@@ -1599,7 +1632,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part10 * 2.0 *"
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part10 * 2.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part9 if stride4.do == 1"
                         " else 1.0), estimate.part11 * (estimate.part9 if estimate.part11 >= float(stride4.do)"
                         " else 1.0) if stride3.do == 1 else 1.0), estimate.part6 *"
@@ -1620,19 +1653,25 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part8 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3 * cdiv(E, tile.e), estimate.part3, cdiv(cdiv(R, tile.r), split.r),"
-                        " 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4, estimate.part3, cdiv(cdiv(R, tile.r), split.r), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part34", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part33 / rate.clock"),
                 ("estimate.part35", "config.stages if estimate.part19 > 1 else 1"),
                 ("estimate.part36", "float(cdiv(cdiv(R, tile.r), split.r))"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)"),
+                (
+                    "estimate.part37",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, B)",
+                ),
                 (
                     "estimate.part38",
                     "min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride2.partial_sum == 1 else 1",
                 ),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)"),
+                (
+                    "estimate.part39",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G)",
+                ),
                 (
                     "estimate.part40",
                     "min(1 if estimate.part39 < 16 else estimate.part39, 16, 4) if stride1.partial_sum == 1 else 1",
@@ -1649,7 +1688,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part43",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
                         " (fitted.nest_issue * float(estimate.part25 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part30)) +"
@@ -1693,93 +1732,134 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part47",
                     (
-                        "0.0 + estimate.part4 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) + float(estimate.part3) *"
-                        " (0.0 / estimate.part46) + estimate.part36 * (0.0 / estimate.part46) + 1.0 *"
+                        "0.0 + float(estimate.part4) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part35 - 1)))) + float(estimate.part3)"
+                        " * (0.0 / estimate.part46) + estimate.part36 * (0.0 / estimate.part46) + 1.0 *"
                         " (0.0 / estimate.part46)"
                     ),
                 ),
                 ("estimate.part48", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part49",
-                    "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)), config.merge))",
-                ),
-                (
-                    "estimate.part50",
-                    "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) * estimate.part49))",
-                ),
-                (
-                    "estimate.part51",
-                    "next_power_of_2(split.r) * next_power_of_2(split.i) * estimate.part50 * estimate.part49",
-                ),
-                ("estimate.part52", "float(fit(8, estimate.part51 // 512))"),
-                ("estimate.part53", "float(min(B * G * split.r * split.i, estimate.part1) * 4)"),
-                ("estimate.part54", "tiles(B, estimate.part50) * tiles(G, estimate.part49)"),
-                ("estimate.part55", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part49))"),
-                ("estimate.part56", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part50))"),
+                ("estimate.part49", "next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e)"),
+                ("estimate.part50", "fit(G, min(4096 // estimate.part49, config.merge))"),
+                ("estimate.part51", "fit(B, 4096 // (estimate.part49 * estimate.part50))"),
+                ("estimate.part52", "fit(8, estimate.part49 * estimate.part51 * estimate.part50 // 512)"),
+                ("estimate.part53", "float(min(B * G * split.r * split.i * split.e, estimate.part1) * 4)"),
+                ("estimate.part54", "tiles(B, estimate.part51) * tiles(G, estimate.part50)"),
+                ("estimate.part55", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part50))"),
+                ("estimate.part56", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part51))"),
                 (
                     "estimate.part57",
-                    "1.0 * estimate.part55 * estimate.part56 * float(max(split.i, 1)) * float(max(split.r, 1)) * 4.0",
+                    (
+                        "1.0 * estimate.part55 * estimate.part56 * float(max(split.e, 1)) * float(max(split.i, 1)) *"
+                        " float(max(split.r, 1)) * 4.0"
+                    ),
                 ),
-                ("estimate.part58", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.r)"),
-                ("estimate.part59", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, split.i)"),
+                (
+                    "estimate.part58",
+                    (
+                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.r)"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "gcd(16, stride5.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.i)"
+                    ),
+                ),
                 (
                     "estimate.part60",
                     (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.r)),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.i)),"
-                        " min(estimate.part38, estimate.part50), min(estimate.part40, estimate.part49))"
+                        "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.e)"
                     ),
                 ),
-                ("estimate.part61", "fit(8, estimate.part51 // 512) * gpu.warp_size"),
-                ("estimate.part62", "max(min(estimate.part60, estimate.part51 // estimate.part61), 1)"),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.r)),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.i)),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.e)),"
+                        " min(estimate.part38, estimate.part51), min(estimate.part40, estimate.part50))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "max(min(estimate.part61, estimate.part49 * estimate.part51 * estimate.part50 //"
+                        " (estimate.part52 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part63",
                     (
-                        "cdiv(estimate.part49, min(estimate.part61, cdiv(estimate.part49, estimate.part62))) *"
-                        " cdiv(estimate.part50, min(estimate.part50,"
-                        " cdiv(estimate.part61 * estimate.part62, estimate.part49)))"
+                        "cdiv(estimate.part50, min(estimate.part52 * gpu.warp_size,"
+                        " cdiv(estimate.part50, estimate.part62))) *"
+                        " cdiv(estimate.part51, min(estimate.part51,"
+                        " cdiv(estimate.part52 * gpu.warp_size * estimate.part62, estimate.part50)))"
                     ),
                 ),
                 (
                     "estimate.part64",
                     (
-                        "min(next_power_of_2(split.i), cdiv(estimate.part61 * estimate.part62, estimate.part50 *"
-                        " estimate.part49))"
+                        "min(next_power_of_2(split.e), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
+                        " estimate.part51 * estimate.part50))"
                     ),
                 ),
-                ("estimate.part65", "next_power_of_2(split.i) * estimate.part50 * estimate.part49"),
+                ("estimate.part65", "next_power_of_2(split.e) * estimate.part51 * estimate.part50"),
                 (
                     "estimate.part66",
-                    "min(next_power_of_2(split.r), cdiv(estimate.part61 * estimate.part62, estimate.part65))",
+                    (
+                        "min(next_power_of_2(split.i), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
+                        " estimate.part65))"
+                    ),
                 ),
                 (
                     "estimate.part67",
-                    (
-                        "estimate.part63 * cdiv(next_power_of_2(split.i), estimate.part64) *"
-                        " cdiv(next_power_of_2(split.r), estimate.part66)"
-                    ),
+                    "next_power_of_2(split.i) * next_power_of_2(split.e) * estimate.part51 * estimate.part50",
                 ),
                 (
                     "estimate.part68",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part67, estimate.part63))) + 1.0"
+                        "min(next_power_of_2(split.r), cdiv(estimate.part52 * gpu.warp_size * estimate.part62,"
+                        " estimate.part67))"
                     ),
                 ),
-                ("estimate.part69", "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part61))"),
+                (
+                    "estimate.part69",
+                    (
+                        "estimate.part63 * cdiv(next_power_of_2(split.e), estimate.part64) *"
+                        " cdiv(next_power_of_2(split.i), estimate.part66) *"
+                        " cdiv(next_power_of_2(split.r), estimate.part68)"
+                    ),
+                ),
                 (
                     "estimate.part70",
                     (
+                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part69, estimate.part63))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part52 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part72",
+                    (
                         "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), float(max(split.i, 1)) *"
-                        " (float(max(split.r, 1)) if float(max(split.i, 1)) >= float(stride4.partial_sum) else 1.0)"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(max(1.0, float(max(split.r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), float(max(split.i, 1)) *"
+                        " (float(max(split.r, 1)) if float(max(split.i, 1)) >= float(stride5.partial_sum) else 1.0)"
+                        " if stride4.partial_sum == 1 else 1.0), float(max(split.e, 1)) *"
+                        " (float(max(split.i, 1)) if float(max(split.e, 1)) >= float(stride4.partial_sum) else 1.0)"
                         " if stride3.partial_sum == 1 else 1.0), estimate.part56 *"
-                        " (float(max(split.i, 1)) if estimate.part56 >= float(stride3.partial_sum) else 1.0)"
+                        " (float(max(split.e, 1)) if estimate.part56 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0), estimate.part55 *"
                         " (estimate.part56 if estimate.part55 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
@@ -1788,62 +1868,65 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), estimate.part55 * (estimate.part56"
                         " if estimate.part55 >= float(stride2.dv_scale) else 1.0) if stride1.dv_scale == 1 else 1.0) *"
                         " 4.0)) if given.v_scale else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part68 - estimate.part69) * float(estimate.part61) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part70 - estimate.part71) * float(estimate.part52 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part71", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part70 / rate.clock"),
-                ("estimate.part72", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
-                ("estimate.part73", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
-                        " if stride2.dv_scale == 1 else 1, estimate.part50),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4) if stride1.dv_scale == 1"
-                        " else 1, estimate.part49))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "min(next_power_of_2(split.i), cdiv(gpu.warp_size * estimate.part62, estimate.part50 *"
-                        " estimate.part49)) * min(next_power_of_2(split.r),"
-                        " cdiv(gpu.warp_size * estimate.part62, estimate.part65))"
-                    ),
-                ),
+                ("estimate.part73", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part72 / rate.clock"),
+                ("estimate.part74", "gcd(16, stride1.dv_scale if given.v_scale else 0, B)"),
+                ("estimate.part75", "gcd(16, stride2.dv_scale if given.v_scale else 0, G)"),
                 (
                     "estimate.part76",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part67 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part67, estimate.part60)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(estimate.part49 * estimate.part50, estimate.part61)) =="
-                        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part63))) / 1.0 if given.v_scale else 0.0)) +"
-                        " (0.0 + float(estimate.part63) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if estimate.part64 * estimate.part66 > estimate.part75 else 0.0))"
-                        " * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
+                        " if stride2.dv_scale == 1 else 1, estimate.part51),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4) if stride1.dv_scale == 1"
+                        " else 1, estimate.part50))"
                     ),
                 ),
                 (
                     "estimate.part77",
                     (
-                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part61) * estimate.part76 / rate.lanes /"
-                        " rate.clock"
+                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part62, estimate.part51 *"
+                        " estimate.part50)) * min(next_power_of_2(split.i),"
+                        " cdiv(gpu.warp_size * estimate.part62, estimate.part65)) *"
+                        " min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part62, estimate.part67))"
                     ),
                 ),
                 (
                     "estimate.part78",
                     (
-                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part69, rate.threads) / float(estimate.part61),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part69 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part69, estimate.part61)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part63, estimate.part76)) +"
+                        " (0.0 if min(estimate.part76, cdiv(estimate.part50 * estimate.part51, estimate.part52 *"
+                        " gpu.warp_size)) == estimate.part62"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0"
+                        " if given.v_scale else 0.0)) + (0.0 + float(estimate.part63) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part77)) +"
+                        " (fitted.nest_across_warps if estimate.part64 * estimate.part66 * estimate.part68 >"
+                        " estimate.part77 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part79", "0.0 + 1.0 * (1.0 / estimate.part46)"),
-                ("estimate.part80", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part79",
+                    (
+                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part52 * gpu.warp_size) * estimate.part78 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80",
+                    (
+                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part71, rate.threads) /"
+                        " float(estimate.part52 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part81", "0.0 + 1.0 * (1.0 / estimate.part46)"),
+                ("estimate.part82", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1876,7 +1959,10 @@ DESCRIPTION = runtime.Description(
                 ("invariance.columns", "G + D"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i)) <= 65536",
+                (
+                    "max(launch.elements, next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                    " next_power_of_2(split.e)) <= 65536"
+                ),
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
@@ -1892,21 +1978,26 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.r <= next_power_of_2(cdiv(R, tile.r))",
                 "split.i <= next_power_of_2(cdiv(I, tile.i))",
+                "split.e <= next_power_of_2(cdiv(E, tile.e))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.r", "split.i", "B", "G"), role="scratch"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "split.i", "split.e", "B", "G"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
                     "fp8_attention_backward_dv_scale_split_partials",
-                    programs="tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1)",
+                    programs=(
+                        "tiles(B, tile.b) * tiles(G, tile.g) * tiles(split.r, 1) * tiles(split.i, 1) *"
+                        " tiles(split.e, 1)"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("do", "saved_attended", "partial_sum"),
                     scalars=(),
                     values=(
+                        "tiles(split.e, 1)",
                         "tiles(split.i, 1)",
                         "tiles(split.r, 1)",
                         "tiles(G, tile.g)",
@@ -1917,6 +2008,7 @@ DESCRIPTION = runtime.Description(
                         "split.r",
                         "I",
                         "split.i",
+                        "split.e",
                         "dtype(call.int)",
                         "tile.b",
                         "tile.g",
@@ -1925,7 +2017,9 @@ DESCRIPTION = runtime.Description(
                         "tiles(R, tile.r) == split.r",
                         "tile.i",
                         "tile.e",
+                        "config.stages",
                         "tiles(I, tile.i) == split.i",
+                        "tiles(E, tile.e) == split.e",
                         (
                             "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
@@ -1933,7 +2027,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
                             " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
                         ),
-                        "config.stages",
                         "divides(tile.e, E)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -1942,42 +2035,52 @@ DESCRIPTION = runtime.Description(
                     "fp8_attention_backward_dv_scale_split_merge",
                     programs=(
                         "tiles(B, fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)), config.merge)))))"
-                        " * tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)),"
-                        " config.merge))) if given.v_scale else 0"
+                        " next_power_of_2(split.e) * fit(G,"
+                        " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                        " next_power_of_2(split.e)), config.merge))))) *"
+                        " tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                        " next_power_of_2(split.e)), config.merge))) if given.v_scale else 0"
                     ),
                     warps=(
-                        "fit(8, next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                        "fit(8, next_power_of_2(split.r) * next_power_of_2(split.i) * next_power_of_2(split.e) *"
                         " fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)), config.merge)))) *"
-                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)), config.merge)) //"
-                        " 512)"
+                        " next_power_of_2(split.e) * fit(G,"
+                        " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                        " next_power_of_2(split.e)), config.merge)))) *"
+                        " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                        " next_power_of_2(split.e)), config.merge)) // 512)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv_scale", "partial_sum"),
                     scalars=(),
                     values=(
                         (
-                            "tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)),"
-                            " config.merge)))"
+                            "tiles(G, fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                            " next_power_of_2(split.e)), config.merge)))"
                         ),
                         "G",
                         "B",
                         "split.r",
                         "split.i",
+                        "split.e",
                         "dtype(call.int)",
                         (
                             "fit(B, 4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
-                            " fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)),"
-                            " config.merge))))"
+                            " next_power_of_2(split.e) * fit(G,"
+                            " min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                            " next_power_of_2(split.e)), config.merge))))"
                         ),
-                        "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)), config.merge))",
                         (
-                            "divides(fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i)),"
-                            " config.merge)), G)"
+                            "fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                            " next_power_of_2(split.e)), config.merge))"
+                        ),
+                        (
+                            "divides(fit(G, min(4096 // (next_power_of_2(split.r) * next_power_of_2(split.i) *"
+                            " next_power_of_2(split.e)), config.merge)), G)"
                         ),
                         "next_power_of_2(split.r)",
                         "next_power_of_2(split.i)",
+                        "next_power_of_2(split.e)",
                         "config.overlap",
                         "given.v_scale",
                     ),
@@ -1986,9 +2089,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="31870f420168",
+            digest="4e6c7765d68e",
             preferred=(
-                "next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E) <= 16384"
+                "next_power_of_2(R) * next_power_of_2(I) * next_power_of_2(E) <= 32768"
                 " and not ((stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"
                 " and not divides(fit(64, max(16, 2 * E - 1)), E))"
@@ -2384,6 +2487,7 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
+                        "given.v_scale",
                         "cdiv(next_power_of_2(E), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.v_scale",
@@ -2394,7 +2498,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="477ed11ae055",
+            digest="8e6469af8147",
             preferred=(
                 "R * I * E > 8192 and not ((stride2.do == stride1.do * E or I == 1)"
                 " and (stride2.saved_attended == stride1.saved_attended * E or I == 1)"

@@ -214,7 +214,7 @@ def fp8_attention_backward_partial_stream_align_4(
 @triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
 def fp8_attention_backward_partial_stream(
     do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, v_scale_ptr, partial_ptr,
-    partial_sum_ptr,
+    partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
@@ -225,15 +225,17 @@ def fp8_attention_backward_partial_stream(
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, v_scale_stride_0, v_scale_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
-    STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_Q_SCALE: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
-    """Each program takes a tile of rows through its keys. Writes partial, partial_sum."""
+    """Each program takes a tile of rows through its keys. Writes partial, partial_sum, partial_sum_2, partial_sum_3."""
     if HEAD_MULTIPLE > 1:
         (
             q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, do_stride_0, do_stride_1,
@@ -283,91 +285,207 @@ def fp8_attention_backward_partial_stream(
         do_rest = tl.load(do_ptrs, row_mask & e_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+    j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
+    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+    tile_row_mask = tile_row < row_count
+    i_2 = tile_row // R
+    i_test = (J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0
+    i_int = tl.cast(tl.where(i_test, J, -2147483647), INT)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, i_int, kl.lowest(INT)), 1), 0)
+    j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, greatest), 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     i_first = row_start // R
-    unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    least = tl.min(tl.min(tl.where(tile_row_mask, i_int, kl.highest(INT)), 1), 0)
+    unmasked_hi = tl.minimum(tl.minimum(J, J + i_first + 1 - I) if causal else J, least)
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
-
-    # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-    k_offset = b * k_stride_0 + h_group * k_stride_1
-    v_offset = b * v_stride_0 + h_group * v_stride_1
-    q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
-    q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
-    k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
-
-    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
-    saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
-    saved_lse = tl.load(saved_lse_ptrs, row_mask)
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-
-    # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-    v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
-
-    # let ds = p * (dp - delta[b, h, i])
-    delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
-    delta = tl.load(delta_ptrs, row_mask)
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
-        start = j_lo + step * BLOCK_J
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-        j_key_mask = j_key < j_hi
-
-        # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        if k_desc is not None:
-            k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
-        else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
-        if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
-            if k_rest_desc is not None:
-                k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
-            else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
-            t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        if v_desc is not None:
-            v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
-        else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        do_operand, v_operand = kl.promote(do, v)
-        qk = tl.dot(do_operand, v_operand.T, input_precision=PRECISION)
-        if BLOCK_E_REST:
-            e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e_rest * v_stride_3)
-            e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
-            if v_rest_desc is not None:
-                v_rest = kl.tma_load_rows(v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), BLOCK_E)
-            else:
-                v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
-            do_rest_operand, v_rest_operand = kl.promote(do_rest, v_rest)
-            qk = tl.dot(do_rest_operand, v_rest_operand.T, qk, input_precision=PRECISION)
-
+    row_sum_2 = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_3 = tl.zeros((BLOCK_I,), tl.float32)
+    if SKIP_EMPTY:
         # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-        s = (q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale) * t
+        i_term = tl.minimum(J, J + i + 1 - I) if causal else J
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        i_minimum = tl.minimum(tl.maximum(tl.minimum(i_term, tl.where(i_test_2, J, -2147483647)), 0), j_hi)
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
 
-        # let p = exp(s - shift)
-        p = tl.exp2((s - shift) * 1.4426950408889634)
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
         # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-        dp = (v_scale if HAS_V_SCALE else 1.0) * qk
+        v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
 
         # let ds = p * (dp - delta[b, h, i])
-        ds = p * (dp - delta)
-
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-        weight = ds * t
-        if start + BLOCK_J > unmasked_hi:
+        v_scale_term = v_scale if HAS_V_SCALE else 1.0
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
-            weight = tl.where(mask, weight, 0.0)
-        weight = kl.depend_on(weight, t, start)
-        row_sum += tl.sum(weight, 1)
+            mask = row_mask & (j < i_minimum)
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                j_key_mask = j_key < j_hi
+
+                # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    k_offset_2 = d_rest * k_stride_3
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                do_operand, v_operand = kl.promote(do, v)
+                qk = tl.dot(do_operand, v_operand.T, input_precision=PRECISION)
+                if BLOCK_E_REST:
+                    e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
+                    v_offset_2 = e_rest * v_stride_3
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + v_offset_2)
+                    e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                    v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
+                    do_rest_operand, v_rest_operand = kl.promote(do_rest, v_rest)
+                    qk = tl.dot(do_rest_operand, v_rest_operand.T, qk, input_precision=PRECISION)
+
+                # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+                s = k_scale_or_scale * t
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+
+                # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+                dp = v_scale_term * qk
+
+                # let ds = p * (dp - delta[b, h, i])
+                ds = p * (dp - delta)
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight = ds * t
+
+                # let ds = p * (dp - delta[b, h, i])
+                weight_2 = ds
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight_3 = p * t
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+                weight = kl.depend_on(weight, t, start)
+                weight_2 = kl.depend_on(weight_2, t, start)
+                weight_3 = kl.depend_on(weight_3, t, start)
+                row_sum += tl.sum(weight, 1)
+                row_sum_2 += tl.sum(weight_2, 1)
+                row_sum_3 += tl.sum(weight_3, 1)
+    elif end_step > first_step:
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        k_offset = b * k_stride_0 + h_group * k_stride_1
+        v_offset = b * v_stride_0 + h_group * v_stride_1
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+        v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
+
+        # let ds = p * (dp - delta[b, h, i])
+        v_scale_term = v_scale if HAS_V_SCALE else 1.0
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        i_term = tl.minimum(J, J + i + 1 - I) if causal else J
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        i_minimum = tl.minimum(tl.maximum(tl.minimum(i_term, tl.where(i_test_2, J, -2147483647)), 0), j_hi)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            j_key_mask = j_key < j_hi
+
+            # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            if k_desc is not None:
+                k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                k_offset_2 = d_rest * k_stride_3
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+                if k_rest_desc is not None:
+                    k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
+                else:
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            if v_desc is not None:
+                v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            do_operand, v_operand = kl.promote(do, v)
+            qk = tl.dot(do_operand, v_operand.T, input_precision=PRECISION)
+            if BLOCK_E_REST:
+                e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
+                v_offset_2 = e_rest * v_stride_3
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + v_offset_2)
+                e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                if v_rest_desc is not None:
+                    v_rest = kl.tma_load_rows(v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), BLOCK_E)
+                else:
+                    v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
+                do_rest_operand, v_rest_operand = kl.promote(do_rest, v_rest)
+                qk = tl.dot(do_rest_operand, v_rest_operand.T, qk, input_precision=PRECISION)
+
+            # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+            s = k_scale_or_scale * t
+
+            # let p = exp(s - shift)
+            p = tl.exp2((s - shift) * 1.4426950408889634)
+
+            # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+            dp = v_scale_term * qk
+
+            # let ds = p * (dp - delta[b, h, i])
+            ds = p * (dp - delta)
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight = ds * t
+
+            # let ds = p * (dp - delta[b, h, i])
+            weight_2 = ds
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight_3 = p * t
+            if start + BLOCK_J > unmasked_hi:
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = j < i_minimum
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+            weight = kl.depend_on(weight, t, start)
+            weight_2 = kl.depend_on(weight_2, t, start)
+            weight_3 = kl.depend_on(weight_3, t, start)
+            row_sum += tl.sum(weight, 1)
+            row_sum_2 += tl.sum(weight_2, 1)
+            row_sum_3 += tl.sum(weight_3, 1)
     if SPLIT:
         partial_sum_ptrs = (
             partial_sum_ptr
@@ -377,20 +495,40 @@ def fp8_attention_backward_partial_stream(
             )
         )
         tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
+        partial_sum_2_ptrs = (
+            partial_sum_2_ptr
+            + (
+                j_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + h * partial_sum_2_stride_2
+                + i * partial_sum_2_stride_3
+            )
+        )
+        tl.store(partial_sum_2_ptrs, row_sum_2[:, None], row_mask)
+        partial_sum_3_ptrs = (
+            partial_sum_3_ptr
+            + (
+                j_part * partial_sum_3_stride_0 + b * partial_sum_3_stride_1 + h * partial_sum_3_stride_2
+                + i * partial_sum_3_stride_3
+            )
+        )
+        tl.store(partial_sum_3_ptrs, row_sum_3[:, None], row_mask)
     else:
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
         partial_ptrs = partial_ptr + (b * partial_stride_0 + h * partial_stride_1 + i * partial_stride_2)
-        tl.store(partial_ptrs, row_sum[:, None], row_mask)
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        partial = tl.where(i_test_2, row_sum[:, None] - row_sum_2[:, None] * row_sum_3[:, None], 0.0)
+        tl.store(partial_ptrs, partial, row_mask)
 
 
-@triton.jit(do_not_specialize=["B", "R", "split_j"])
+@triton.jit(do_not_specialize=["B", "R", "split_j", "J"])
 def fp8_attention_backward_partial_stream_merge(
-    partial_ptr, partial_sum_ptr,
+    partial_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr,
     partial_stride_0, partial_stride_1, partial_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    i_tiles, h_tiles, G, I, B, R, split_j,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
+    i_tiles, h_tiles, G, I, B, R, split_j, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, causal: tl.constexpr,
 ):
     """Merges the partial results. Writes partial."""
     pid = tl.program_id(0).to(INT)
@@ -406,21 +544,44 @@ def fp8_attention_backward_partial_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    i_test = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+    if ~kl.any(i_mask & i_test):
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+        partial_ptrs = partial_ptr + b * partial_stride_0 + h * partial_stride_1 + i * partial_stride_2
+        partial_mask = b_mask & h_mask & i_mask
+        tl.store(partial_ptrs, tl.cast(0.0, tl.float32), partial_mask)
+        return
     partial_sum_ptrs = (
         partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
         + i * partial_sum_stride_3
     )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + j_parts * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + h * partial_sum_2_stride_2
+        + i * partial_sum_2_stride_3
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr + j_parts * partial_sum_3_stride_0 + b * partial_sum_3_stride_1 + h * partial_sum_3_stride_2
+        + i * partial_sum_3_stride_3
+    )
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
 
-    # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-    total = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+    partial_sum_2_term = tl.where(j_parts_mask, partial_sum_2, 0.0)
+    total, total_2 = kl.sum_both(tl.where(j_parts_mask, partial_sum, 0.0), partial_sum_2_term, 0)
+    total_3 = tl.sum(tl.where(j_parts_mask, partial_sum_3, 0.0), 0, keep_dims=True)
     partial_ptrs = partial_ptr + b * partial_stride_0 + h * partial_stride_1 + i * partial_stride_2
-    tl.store(partial_ptrs, total, b_mask & h_mask & i_mask)
+    partial_mask = b_mask & h_mask & i_mask
+    tl.store(partial_ptrs, tl.where(i_test, total - total_2 * total_3, 0.0), partial_mask)
 
 
 @triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
 def fp8_attention_backward_partial_deep(
     do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, v_scale_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
@@ -430,13 +591,16 @@ def fp8_attention_backward_partial_deep(
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, v_scale_stride_0, v_scale_stride_1,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, STAGES: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr,
 ):
     """Each program takes a tile of rows through its share of the columns, with a loop for each product. Writes
-    partial_sum."""
+    partial_sum, partial_sum_2, partial_sum_3."""
     if HEAD_MULTIPLE > 1:
         (
             q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, do_stride_0, do_stride_1,
@@ -459,95 +623,236 @@ def fp8_attention_backward_partial_deep(
     row_count = tl.cast(I * R, INT)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+    j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
+    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+    tile_row_mask = tile_row < row_count
+    i = tile_row // R
+    i_test = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+    i_int = tl.cast(tl.where(i_test, J, -2147483647), INT)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, i_int, kl.lowest(INT)), 1), 0)
+    j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, greatest), 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j
     end_step = (j_part + 1) * steps // split_j
     i_first = row_start // R
-    unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    least = tl.min(tl.min(tl.where(tile_row_mask, i_int, kl.highest(INT)), 1), 0)
+    unmasked_hi = tl.minimum(tl.minimum(J, J + i_first + 1 - I) if causal else J, least)
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_2 = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_3 = tl.zeros((BLOCK_I,), tl.float32)
+    if SKIP_EMPTY:
+        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        row_mask = row < row_count
+        i_2 = row // R
+        value_term = tl.where((J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0, J, -2147483647)
+        i_minimum = tl.minimum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, value_term)
+        i_minimum = tl.minimum(tl.maximum(i_minimum, 0), j_hi)
+        h_member = row % R
+        h = h_group * R + h_member
+
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_2 * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+        v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
+
+        # let ds = p * (dp - delta[b, h, i])
+        v_scale_term = v_scale if HAS_V_SCALE else 1.0
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i_2 * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = row_mask & (j < i_minimum)
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask = j_key < j_hi
+                for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                    d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
+                    d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                    # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+                qk = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+                for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                    do_ptrs = do_ptr + (b * do_stride_0 + h * do_stride_1 + i_2 * do_stride_2 + e * do_stride_3)
+                    e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                    do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    do_operand, v_operand = kl.promote(do, v)
+                    qk = tl.dot(do_operand, v_operand.T, qk, input_precision=PRECISION)
+                    qk = kl.wait_for_dot(qk, WAIT)
+
+                # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+                s = k_scale_or_scale * t
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+
+                # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+                dp = v_scale_term * qk
+
+                # let ds = p * (dp - delta[b, h, i])
+                ds = p * (dp - delta)
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight = ds * t
+
+                # let ds = p * (dp - delta[b, h, i])
+                weight_2 = ds
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight_3 = p * t
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+                weight = kl.depend_on(weight, t, start)
+                weight_2 = kl.depend_on(weight_2, t, start)
+                weight_3 = kl.depend_on(weight_3, t, start)
+                row_sum += tl.sum(weight, 1)
+                row_sum_2 += tl.sum(weight_2, 1)
+                row_sum_3 += tl.sum(weight_3, 1)
+    elif end_step > first_step:
+        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        h_member = row % R
+        h = h_group * R + h_member
+        i_2 = row // R
+        row_mask = row < row_count
+
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_2 * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+        v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
+
+        # let ds = p * (dp - delta[b, h, i])
+        v_scale_term = v_scale if HAS_V_SCALE else 1.0
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i_2 * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        value_term = tl.where((J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0, J, -2147483647)
+        i_minimum = tl.minimum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, value_term)
+        i_minimum = tl.minimum(tl.maximum(i_minimum, 0), j_hi)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            j_key_mask = j_key < j_hi
+            for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
+                d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+            qk = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+            for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                do_ptrs = do_ptr + (b * do_stride_0 + h * do_stride_1 + i_2 * do_stride_2 + e * do_stride_3)
+                e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                do_operand, v_operand = kl.promote(do, v)
+                qk = tl.dot(do_operand, v_operand.T, qk, input_precision=PRECISION)
+                qk = kl.wait_for_dot(qk, WAIT)
+
+            # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+            s = k_scale_or_scale * t
+
+            # let p = exp(s - shift)
+            p = tl.exp2((s - shift) * 1.4426950408889634)
+
+            # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+            dp = v_scale_term * qk
+
+            # let ds = p * (dp - delta[b, h, i])
+            ds = p * (dp - delta)
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight = ds * t
+
+            # let ds = p * (dp - delta[b, h, i])
+            weight_2 = ds
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight_3 = p * t
+            if start + BLOCK_J > unmasked_hi:
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = j < i_minimum
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+            weight = kl.depend_on(weight, t, start)
+            weight_2 = kl.depend_on(weight_2, t, start)
+            weight_3 = kl.depend_on(weight_3, t, start)
+            row_sum += tl.sum(weight, 1)
+            row_sum_2 += tl.sum(weight_2, 1)
+            row_sum_3 += tl.sum(weight_3, 1)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
     h_member = row % R
     h = h_group * R + h_member
-    i = row // R
+    i_2 = row // R
     row_mask = row < row_count
-
-    # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-    q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
-    q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
-    k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
-
-    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
-    saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
-    saved_lse = tl.load(saved_lse_ptrs, row_mask)
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-
-    # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-    v_scale = tl.load(v_scale_ptr + (b * v_scale_stride_0 + h_group * v_scale_stride_1)) if HAS_V_SCALE else 0.0
-
-    # let ds = p * (dp - delta[b, h, i])
-    delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
-    delta = tl.load(delta_ptrs, row_mask)
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
-        start = j_lo + step * BLOCK_J
-        t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < j_hi
-        for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-            d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
-
-            # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
-        qk = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
-            do_ptrs = do_ptr + (b * do_stride_0 + h * do_stride_1 + i * do_stride_2 + e * do_stride_3)
-            e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
-            do = tl.load(do_ptrs, row_mask & e_mask, other=0.0)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            do_operand, v_operand = kl.promote(do, v)
-            qk = tl.dot(do_operand, v_operand.T, qk, input_precision=PRECISION)
-            qk = kl.wait_for_dot(qk, WAIT)
-
-        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-        s = (q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale) * t
-
-        # let p = exp(s - shift)
-        p = tl.exp2((s - shift) * 1.4426950408889634)
-
-        # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-        dp = (v_scale if HAS_V_SCALE else 1.0) * qk
-
-        # let ds = p * (dp - delta[b, h, i])
-        ds = p * (dp - delta)
-
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-        weight = ds * t
-        if start + BLOCK_J > unmasked_hi:
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
-            weight = tl.where(mask, weight, 0.0)
-        weight = kl.depend_on(weight, t, start)
-        row_sum += tl.sum(weight, 1)
     partial_sum_ptrs = (
         partial_sum_ptr
         + (
             j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
-            + i * partial_sum_stride_3
+            + i_2 * partial_sum_stride_3
         )
     )
     tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr
+        + (
+            j_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + h * partial_sum_2_stride_2
+            + i_2 * partial_sum_2_stride_3
+        )
+    )
+    tl.store(partial_sum_2_ptrs, row_sum_2[:, None], row_mask)
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr
+        + (
+            j_part * partial_sum_3_stride_0 + b * partial_sum_3_stride_1 + h * partial_sum_3_stride_2
+            + i_2 * partial_sum_3_stride_3
+        )
+    )
+    tl.store(partial_sum_3_ptrs, row_sum_3[:, None], row_mask)
 
 
 @triton.jit(do_not_specialize=["batches", "i_tiles", "j_tiles", "J", "splits"])
 def fp8_attention_backward_partial_product(
     do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, v_scale_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
@@ -557,6 +862,8 @@ def fp8_attention_backward_partial_product(
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1, v_scale_stride_0, v_scale_stride_1,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     h_length, I, D, E, batches, i_tiles, j_tiles, J, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_I: tl.constexpr,
     BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -566,7 +873,7 @@ def fp8_attention_backward_partial_product(
     HAS_Q_SCALE: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     q_desc, k_desc, do_desc, v_desc,
 ):
-    """Each program multiplies tiles on the tensor cores. Writes partial_sum."""
+    """Each program multiplies tiles on the tensor cores. Writes partial_sum, partial_sum_2, partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     turns = tl.cdiv(batches * i_tiles * j_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
@@ -586,7 +893,10 @@ def fp8_attention_backward_partial_product(
 
         # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         acc = tl.zeros((BLOCK_J, BLOCK_I), tl.float32) if SWAP else tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        mask = i_mask & j_across_mask & ((j_across <= i + J - I) | (not causal))
+
+        # let c = j <= i + J - I or not causal
+        c = (j_across <= i + J - I) | (not causal)
+        mask = i_mask & j_across_mask & c
         d_first, d_end = kl.split_k_range(0, tl.where(kl.any(mask), D, 0), 0, splits, BLOCK_D, False)
         if d_first < d_end:
             for d_start in tl.range(d_first, d_end, BLOCK_D, num_stages=STAGES):
@@ -642,8 +952,10 @@ def fp8_attention_backward_partial_product(
             j_out_mask = (j_out < J) | EVEN_J
             j_tile = piece_start // (BLOCK_J // PIECES)
 
+            # let c = j <= i + J - I or not causal
+            c = (j_out <= i_out + J - I) | (not causal)
+
             # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-            mask = j_out_mask & ((j_out <= i_out + J - I) | (not causal))
             q_scale = tl.load(q_scale_ptr + b * q_scale_stride_0 + h // R * q_scale_stride_1) if HAS_Q_SCALE else 0.0
             q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
             k_scale = tl.load(k_scale_ptr + b * k_scale_stride_0 + h // R * k_scale_stride_1) if HAS_K_SCALE else 0.0
@@ -669,22 +981,37 @@ def fp8_attention_backward_partial_product(
             delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i_out * delta_stride_2
             delta = tl.load(delta_ptrs, i_out_mask)
             ds = p * (dp - delta)
-            total = tl.sum(tl.where(mask, ds * t, 0.0), 1, keep_dims=True)
+            total = tl.sum(tl.where(j_out_mask & c, ds * t, 0.0), 1, keep_dims=True)
+            total_2 = tl.sum(tl.where(j_out_mask & c, ds, 0.0), 1, keep_dims=True)
+            total_3 = tl.sum(tl.where(j_out_mask & c, p * t, 0.0), 1, keep_dims=True)
             partial_sum_ptrs = (
                 partial_sum_ptr + j_tile * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
                 + i_out * partial_sum_stride_3
             )
             tl.store(partial_sum_ptrs, total, (piece_start < J) & i_out_mask)
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr + j_tile * partial_sum_2_stride_0 + b * partial_sum_2_stride_1
+                + h * partial_sum_2_stride_2 + i_out * partial_sum_2_stride_3
+            )
+            tl.store(partial_sum_2_ptrs, total_2, (piece_start < J) & i_out_mask)
+            partial_sum_3_ptrs = (
+                partial_sum_3_ptr + j_tile * partial_sum_3_stride_0 + b * partial_sum_3_stride_1
+                + h * partial_sum_3_stride_2 + i_out * partial_sum_3_stride_3
+            )
+            tl.store(partial_sum_3_ptrs, total_3, (piece_start < J) & i_out_mask)
 
 
 @triton.jit(do_not_specialize=["B", "R", "J"])
 def fp8_attention_backward_partial_product_2(
-    partial_ptr, partial_sum_ptr,
+    partial_ptr, partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr,
     partial_stride_0, partial_stride_1, partial_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    i_tiles, h_tiles, G, I, epilogue0_columns, B, R, J,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
+    i_tiles, h_tiles, G, I, epilogue0_columns, epilogue1_columns, epilogue2_columns, B, R, J,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J_TILES: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, causal: tl.constexpr, ALIGN_2: tl.constexpr,
+    BLOCK_J_TILES: tl.constexpr, BLOCK_J_TILES_2: tl.constexpr, BLOCK_J_TILES_3: tl.constexpr,
 ):
     """Writes partial."""
     pid = tl.program_id(0).to(INT)
@@ -698,6 +1025,17 @@ def fp8_attention_backward_partial_product_2(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
     i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
     kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    i_test = (J if not causal else tl.maximum(J + i + 1 - kl.multiple_of(I, ALIGN), 0)) > 0
+    if ~kl.any(i_mask & i_test):
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+        partial_offset = b * partial_stride_0 + h * partial_stride_1
+        partial_offset_2 = i * partial_stride_2
+        partial_ptrs = partial_ptr + kl.multiple_of(partial_offset, ALIGN_2) + partial_offset_2
+        partial_mask = b_mask & h_mask & i_mask
+        tl.store(partial_ptrs, tl.cast(0.0, tl.float32), partial_mask)
+        return
     total_acc = tl.zeros((BLOCK_J_TILES, BLOCK_B, BLOCK_H, BLOCK_I), tl.float32)
     for j_tiles_start in range(0, kl.ceil_div(tl.cast(J, INT), epilogue0_columns), BLOCK_J_TILES):
         j_tiles = j_tiles_start + tl.arange(0, BLOCK_J_TILES).to(INT)[:, None, None, None]
@@ -709,15 +1047,44 @@ def fp8_attention_backward_partial_product_2(
         )
         partial_sum = tl.load(partial_sum_ptrs, j_tiles_mask & b_mask & h_mask & i_mask)
 
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
         total_acc = tl.where(j_tiles_mask, total_acc + partial_sum, total_acc)
     total = tl.sum(total_acc, 0, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_J_TILES_2, BLOCK_B, BLOCK_H, BLOCK_I), tl.float32)
+    for j_tiles_start in range(0, kl.ceil_div(tl.cast(J, INT), epilogue1_columns), BLOCK_J_TILES_2):
+        j_tiles = j_tiles_start + tl.arange(0, BLOCK_J_TILES_2).to(INT)[:, None, None, None]
+        j_tiles_mask = j_tiles < kl.ceil_div(tl.cast(J, INT), epilogue1_columns)
+        partial_sum_2_offset = j_tiles * partial_sum_2_stride_0 + b * partial_sum_2_stride_1
+        partial_sum_2_ptrs = (
+            partial_sum_2_ptr + kl.multiple_of(partial_sum_2_offset + h * partial_sum_2_stride_2, ALIGN)
+            + i * partial_sum_2_stride_3
+        )
+        partial_sum_2 = tl.load(partial_sum_2_ptrs, j_tiles_mask & b_mask & h_mask & i_mask)
 
-    # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-    partial_ptrs = (
-        partial_ptr + kl.multiple_of(b * partial_stride_0 + h * partial_stride_1, ALIGN) + i * partial_stride_2
-    )
-    tl.store(partial_ptrs, total, b_mask & h_mask & i_mask)
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+        total_acc = tl.where(j_tiles_mask, total_acc + partial_sum_2, total_acc)
+    total_2 = tl.sum(total_acc, 0, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_J_TILES_3, BLOCK_B, BLOCK_H, BLOCK_I), tl.float32)
+    for j_tiles_start in range(0, kl.ceil_div(tl.cast(J, INT), epilogue2_columns), BLOCK_J_TILES_3):
+        j_tiles = j_tiles_start + tl.arange(0, BLOCK_J_TILES_3).to(INT)[:, None, None, None]
+        j_tiles_mask = j_tiles < kl.ceil_div(tl.cast(J, INT), epilogue2_columns)
+        partial_sum_3_offset = j_tiles * partial_sum_3_stride_0 + b * partial_sum_3_stride_1
+        partial_sum_3_ptrs = (
+            partial_sum_3_ptr + kl.multiple_of(partial_sum_3_offset + h * partial_sum_3_stride_2, ALIGN)
+            + i * partial_sum_3_stride_3
+        )
+        partial_sum_3 = tl.load(partial_sum_3_ptrs, j_tiles_mask & b_mask & h_mask & i_mask)
+
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+        total_acc = tl.where(j_tiles_mask, total_acc + partial_sum_3, total_acc)
+    total_3 = tl.sum(total_acc, 0, keep_dims=True)
+
+    # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
+    partial_offset = b * partial_stride_0 + h * partial_stride_1
+    partial_offset_2 = i * partial_stride_2
+    partial_ptrs = partial_ptr + kl.multiple_of(partial_offset, ALIGN) + partial_offset_2
+    partial_mask = b_mask & h_mask & i_mask
+    tl.store(partial_ptrs, tl.where(i_test, total - total_2 * total_3, 0.0), partial_mask)
 
 
 @triton.jit(do_not_specialize=["B"])
@@ -746,7 +1113,7 @@ def fp8_attention_backward_partial_do_staged_flat(
             i_e_sector = pid_i_e * BLOCK_I_E + tl.arange(0, I_E_SECTORS).to(INT)[None, None, :] * 16
             do_ptrs = do_ptr + kl.multiple_of(i_e_shift, ALIGN) + i_e_sector * do_stride_3
             kl.prefetch(do_ptrs, b_mask & h_mask & (i_e_sector < kl.multiple_of(I * E, ALIGN)))
-            if HAS_V_SCALE:
+            if HAS_V_SCALE and HAS_V_SCALE:
                 kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, b_mask & h_mask)
     kl.pdl_wait(OVERLAP)
     i_e_shift = b * do_stride_0 + h * do_stride_1
@@ -804,7 +1171,7 @@ def fp8_attention_backward_partial_do_staged_tiled(
             e_sector = pid_e * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
             do_ptrs = do_ptr + kl.multiple_of(e_shift, ALIGN) + e_sector * do_stride_3
             kl.prefetch(do_ptrs, h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-            if HAS_V_SCALE:
+            if HAS_V_SCALE and HAS_V_SCALE:
                 mask = h_mask & (pid_i == 0) & (pid_e == 0)
                 kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, mask)
     kl.pdl_wait(OVERLAP)
@@ -832,7 +1199,7 @@ def fp8_attention_backward_partial_do_staged_tiled(
 @triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
 def fp8_attention_backward_partial_staged_operands_stream(
     saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, partial_ptr, do_staged_ptr,
-    partial_sum_ptr,
+    partial_sum_ptr, partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
@@ -843,15 +1210,18 @@ def fp8_attention_backward_partial_staged_operands_stream(
     partial_stride_0, partial_stride_1, partial_stride_2,
     do_staged_stride_0, do_staged_stride_1, do_staged_stride_2, do_staged_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
-    STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_Q_SCALE: tl.constexpr,
     k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """With do_staged in scratch from earlier launches, each program takes a tile of rows through its keys. Writes
-    partial, partial_sum."""
+    partial, partial_sum, partial_sum_2, partial_sum_3."""
     if HEAD_MULTIPLE > 1:
         (
             q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, do_staged_stride_0,
@@ -909,87 +1279,197 @@ def fp8_attention_backward_partial_staged_operands_stream(
         do_staged_rest = tl.load(do_staged_ptrs, row_mask & e_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+    j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
+    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+    tile_row_mask = tile_row < row_count
+    i_2 = tile_row // R
+    i_test = (J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0
+    i_int = tl.cast(tl.where(i_test, J, -2147483647), INT)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, i_int, kl.lowest(INT)), 1), 0)
+    j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, greatest), 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     i_first = row_start // R
-    unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    least = tl.min(tl.min(tl.where(tile_row_mask, i_int, kl.highest(INT)), 1), 0)
+    unmasked_hi = tl.minimum(tl.minimum(J, J + i_first + 1 - I) if causal else J, least)
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
-
-    # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-    k_offset = b * k_stride_0 + h_group * k_stride_1
-    v_offset = b * v_stride_0 + h_group * v_stride_1
-    q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
-    q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
-    k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
-
-    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
-    saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
-    saved_lse = tl.load(saved_lse_ptrs, row_mask)
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-
-    # let ds = p * (dp - delta[b, h, i])
-    delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
-    delta = tl.load(delta_ptrs, row_mask)
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
-        start = j_lo + step * BLOCK_J
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-        j_key_mask = j_key < j_hi
-
-        # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        if k_desc is not None:
-            k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
-        else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
-        if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-            d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
-            if k_rest_desc is not None:
-                k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
-            else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
-            t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
-
-        # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        if v_desc is not None:
-            v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
-        else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        do_staged_operand, v_operand = kl.promote(do_staged, v)
-        dp = tl.dot(do_staged_operand, v_operand.T, input_precision=PRECISION)
-        if BLOCK_E_REST:
-            e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e_rest * v_stride_3)
-            e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
-            if v_rest_desc is not None:
-                v_rest = kl.tma_load_rows(v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), BLOCK_E)
-            else:
-                v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
-            do_staged_rest_operand, v_rest_operand = kl.promote(do_staged_rest, v_rest)
-            dp = tl.dot(do_staged_rest_operand, v_rest_operand.T, dp, input_precision=PRECISION)
-
+    row_sum_2 = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_3 = tl.zeros((BLOCK_I,), tl.float32)
+    if SKIP_EMPTY:
         # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-        s = (q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale) * t
+        i_term = tl.minimum(J, J + i + 1 - I) if causal else J
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        i_minimum = tl.minimum(tl.maximum(tl.minimum(i_term, tl.where(i_test_2, J, -2147483647)), 0), j_hi)
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
 
-        # let p = exp(s - shift)
-        p = tl.exp2((s - shift) * 1.4426950408889634)
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
 
         # let ds = p * (dp - delta[b, h, i])
-        ds = p * (dp - delta)
-
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-        weight = ds * t
-        if start + BLOCK_J > unmasked_hi:
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
-            weight = tl.where(mask, weight, 0.0)
-        weight = kl.depend_on(weight, t, start)
-        row_sum += tl.sum(weight, 1)
+            mask = row_mask & (j < i_minimum)
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                j_key_mask = j_key < j_hi
+
+                # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    k_offset_2 = d_rest * k_stride_3
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
+                    d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
+
+                # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                do_staged_operand, v_operand = kl.promote(do_staged, v)
+                dp = tl.dot(do_staged_operand, v_operand.T, input_precision=PRECISION)
+                if BLOCK_E_REST:
+                    e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
+                    v_offset_2 = e_rest * v_stride_3
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + v_offset_2)
+                    e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                    v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
+                    do_staged_rest_operand, v_rest_operand = kl.promote(do_staged_rest, v_rest)
+                    dp = tl.dot(do_staged_rest_operand, v_rest_operand.T, dp, input_precision=PRECISION)
+
+                # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+                s = k_scale_or_scale * t
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+
+                # let ds = p * (dp - delta[b, h, i])
+                ds = p * (dp - delta)
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight = ds * t
+
+                # let ds = p * (dp - delta[b, h, i])
+                weight_2 = ds
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight_3 = p * t
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+                weight = kl.depend_on(weight, t, start)
+                weight_2 = kl.depend_on(weight_2, t, start)
+                weight_3 = kl.depend_on(weight_3, t, start)
+                row_sum += tl.sum(weight, 1)
+                row_sum_2 += tl.sum(weight_2, 1)
+                row_sum_3 += tl.sum(weight_3, 1)
+    elif end_step > first_step:
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        k_offset = b * k_stride_0 + h_group * k_stride_1
+        v_offset = b * v_stride_0 + h_group * v_stride_1
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let ds = p * (dp - delta[b, h, i])
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        i_term = tl.minimum(J, J + i + 1 - I) if causal else J
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        i_minimum = tl.minimum(tl.maximum(tl.minimum(i_term, tl.where(i_test_2, J, -2147483647)), 0), j_hi)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            j_key_mask = j_key < j_hi
+
+            # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            if k_desc is not None:
+                k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            t = tl.dot(q, k.T, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                k_offset_2 = d_rest * k_stride_3
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + k_offset_2)
+                d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+                if k_rest_desc is not None:
+                    k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
+                else:
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                t = tl.dot(q_rest, k_rest.T, t, max_num_imprecise_acc=BLOCK_D_REST if BLOCK_D_REST < 128 else 128)
+
+            # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            if v_desc is not None:
+                v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            do_staged_operand, v_operand = kl.promote(do_staged, v)
+            dp = tl.dot(do_staged_operand, v_operand.T, input_precision=PRECISION)
+            if BLOCK_E_REST:
+                e_rest = BLOCK_E + tl.arange(0, BLOCK_E_REST).to(INT)[None, :]
+                v_offset_2 = e_rest * v_stride_3
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + v_offset_2)
+                e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+                if v_rest_desc is not None:
+                    v_rest = kl.tma_load_rows(v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), BLOCK_E)
+                else:
+                    v_rest = tl.load(v_ptrs, j_key_mask & e_rest_mask, other=0.0)
+                do_staged_rest_operand, v_rest_operand = kl.promote(do_staged_rest, v_rest)
+                dp = tl.dot(do_staged_rest_operand, v_rest_operand.T, dp, input_precision=PRECISION)
+
+            # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+            s = k_scale_or_scale * t
+
+            # let p = exp(s - shift)
+            p = tl.exp2((s - shift) * 1.4426950408889634)
+
+            # let ds = p * (dp - delta[b, h, i])
+            ds = p * (dp - delta)
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight = ds * t
+
+            # let ds = p * (dp - delta[b, h, i])
+            weight_2 = ds
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight_3 = p * t
+            if start + BLOCK_J > unmasked_hi:
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = j < i_minimum
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+            weight = kl.depend_on(weight, t, start)
+            weight_2 = kl.depend_on(weight_2, t, start)
+            weight_3 = kl.depend_on(weight_3, t, start)
+            row_sum += tl.sum(weight, 1)
+            row_sum_2 += tl.sum(weight_2, 1)
+            row_sum_3 += tl.sum(weight_3, 1)
     if SPLIT:
         partial_sum_ptrs = (
             partial_sum_ptr
@@ -999,15 +1479,34 @@ def fp8_attention_backward_partial_staged_operands_stream(
             )
         )
         tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
+        partial_sum_2_ptrs = (
+            partial_sum_2_ptr
+            + (
+                j_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + h * partial_sum_2_stride_2
+                + i * partial_sum_2_stride_3
+            )
+        )
+        tl.store(partial_sum_2_ptrs, row_sum_2[:, None], row_mask)
+        partial_sum_3_ptrs = (
+            partial_sum_3_ptr
+            + (
+                j_part * partial_sum_3_stride_0 + b * partial_sum_3_stride_1 + h * partial_sum_3_stride_2
+                + i * partial_sum_3_stride_3
+            )
+        )
+        tl.store(partial_sum_3_ptrs, row_sum_3[:, None], row_mask)
     else:
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
+        # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else 0.0
         partial_ptrs = partial_ptr + (b * partial_stride_0 + h * partial_stride_1 + i * partial_stride_2)
-        tl.store(partial_ptrs, row_sum[:, None], row_mask)
+        i_test_2 = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+        partial = tl.where(i_test_2, row_sum[:, None] - row_sum_2[:, None] * row_sum_3[:, None], 0.0)
+        tl.store(partial_ptrs, partial, row_mask)
 
 
 @triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "h_group_count", "J"])
 def fp8_attention_backward_partial_staged_operands_deep(
     saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, do_staged_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
@@ -1017,13 +1516,15 @@ def fp8_attention_backward_partial_staged_operands_deep(
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1,
     do_staged_stride_0, do_staged_stride_1, do_staged_stride_2, do_staged_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     I, D, E, row_tiles, split_j, batch_count, group, h_group_count, J,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, STAGES: tl.constexpr, BLOCK_D: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_Q_SCALE: tl.constexpr,
 ):
     """With do_staged in scratch from earlier launches, each program takes a tile of rows through its share of the
-    columns, with a loop for each product. Writes partial_sum."""
+    columns, with a loop for each product. Writes partial_sum, partial_sum_2, partial_sum_3."""
     if HEAD_MULTIPLE > 1:
         (
             q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, do_staged_stride_0,
@@ -1046,94 +1547,238 @@ def fp8_attention_backward_partial_staged_operands_deep(
     row_count = tl.cast(I * R, INT)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+    j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
+    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+    tile_row_mask = tile_row < row_count
+    i = tile_row // R
+    i_test = (J if not causal else tl.maximum(J + i + 1 - I, 0)) > 0
+    i_int = tl.cast(tl.where(i_test, J, -2147483647), INT)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, i_int, kl.lowest(INT)), 1), 0)
+    j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, greatest), 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j
     end_step = (j_part + 1) * steps // split_j
     i_first = row_start // R
-    unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    least = tl.min(tl.min(tl.where(tile_row_mask, i_int, kl.highest(INT)), 1), 0)
+    unmasked_hi = tl.minimum(tl.minimum(J, J + i_first + 1 - I) if causal else J, least)
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_2 = tl.zeros((BLOCK_I,), tl.float32)
+    row_sum_3 = tl.zeros((BLOCK_I,), tl.float32)
+    if SKIP_EMPTY:
+        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        row_mask = row < row_count
+        i_2 = row // R
+        value_term = tl.where((J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0, J, -2147483647)
+        i_minimum = tl.minimum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, value_term)
+        i_minimum = tl.minimum(tl.maximum(i_minimum, 0), j_hi)
+        h_member = row % R
+        h = h_group * R + h_member
+
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_2 * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let ds = p * (dp - delta[b, h, i])
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i_2 * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = row_mask & (j < i_minimum)
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask = j_key < j_hi
+                for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                    d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
+                    d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                    # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+                dp = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+                for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                    do_staged_ptrs = (
+                        do_staged_ptr
+                        + (
+                            b * do_staged_stride_0 + h * do_staged_stride_1 + i_2 * do_staged_stride_2
+                            + e * do_staged_stride_3
+                        )
+                    )
+                    e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                    # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+                    do_staged = tl.load(do_staged_ptrs, row_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    do_staged_operand, v_operand = kl.promote(do_staged, v)
+                    dp = tl.dot(do_staged_operand, v_operand.T, dp, input_precision=PRECISION)
+                    dp = kl.wait_for_dot(dp, WAIT)
+
+                # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+                s = k_scale_or_scale * t
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+
+                # let ds = p * (dp - delta[b, h, i])
+                ds = p * (dp - delta)
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight = ds * t
+
+                # let ds = p * (dp - delta[b, h, i])
+                weight_2 = ds
+
+                # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0
+                # else 0.0
+                weight_3 = p * t
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+                weight = kl.depend_on(weight, t, start)
+                weight_2 = kl.depend_on(weight_2, t, start)
+                weight_3 = kl.depend_on(weight_3, t, start)
+                row_sum += tl.sum(weight, 1)
+                row_sum_2 += tl.sum(weight_2, 1)
+                row_sum_3 += tl.sum(weight_3, 1)
+    elif end_step > first_step:
+        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        h_member = row % R
+        h = h_group * R + h_member
+        i_2 = row // R
+        row_mask = row < row_count
+
+        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+        q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
+        q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
+        k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
+
+        # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+        k_scale_or_scale = q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale
+        saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_2 * saved_lse_stride_2)
+        saved_lse = tl.load(saved_lse_ptrs, row_mask)
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+        # let ds = p * (dp - delta[b, h, i])
+        delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i_2 * delta_stride_2)
+        delta = tl.load(delta_ptrs, row_mask)
+        value_term = tl.where((J if not causal else tl.maximum(J + i_2 + 1 - I, 0)) > 0, J, -2147483647)
+        i_minimum = tl.minimum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, value_term)
+        i_minimum = tl.minimum(tl.maximum(i_minimum, 0), j_hi)
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            j_key_mask = j_key < j_hi
+            for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
+                d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
+            dp = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
+            for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+                do_staged_ptrs = (
+                    do_staged_ptr
+                    + (
+                        b * do_staged_stride_0 + h * do_staged_stride_1 + i_2 * do_staged_stride_2
+                        + e * do_staged_stride_3
+                    )
+                )
+                e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
+
+                # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
+                do_staged = tl.load(do_staged_ptrs, row_mask & e_mask, other=0.0)
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                do_staged_operand, v_operand = kl.promote(do_staged, v)
+                dp = tl.dot(do_staged_operand, v_operand.T, dp, input_precision=PRECISION)
+                dp = kl.wait_for_dot(dp, WAIT)
+
+            # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
+            s = k_scale_or_scale * t
+
+            # let p = exp(s - shift)
+            p = tl.exp2((s - shift) * 1.4426950408889634)
+
+            # let ds = p * (dp - delta[b, h, i])
+            ds = p * (dp - delta)
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight = ds * t
+
+            # let ds = p * (dp - delta[b, h, i])
+            weight_2 = ds
+
+            # partial[b, h, i] = sum(j if c: ds * t) - sum(j if c: ds) * sum(j if c: p * t) if sum(j if c: 1) > 0 else
+            # 0.0
+            weight_3 = p * t
+            if start + BLOCK_J > unmasked_hi:
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = j < i_minimum
+                weight = tl.where(mask, weight, 0.0)
+                weight_2 = tl.where(mask, weight_2, 0.0)
+                weight_3 = tl.where(mask, weight_3, 0.0)
+            weight = kl.depend_on(weight, t, start)
+            weight_2 = kl.depend_on(weight_2, t, start)
+            weight_3 = kl.depend_on(weight_3, t, start)
+            row_sum += tl.sum(weight, 1)
+            row_sum_2 += tl.sum(weight_2, 1)
+            row_sum_3 += tl.sum(weight_3, 1)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
     h_member = row % R
     h = h_group * R + h_member
-    i = row // R
+    i_2 = row // R
     row_mask = row < row_count
-
-    # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-    q_scale = tl.load(q_scale_ptr + (b * q_scale_stride_0 + h_group * q_scale_stride_1)) if HAS_Q_SCALE else 0.0
-    q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
-    k_scale = tl.load(k_scale_ptr + (b * k_scale_stride_0 + h_group * k_scale_stride_1)) if HAS_K_SCALE else 0.0
-
-    # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
-    saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2)
-    saved_lse = tl.load(saved_lse_ptrs, row_mask)
-    shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
-
-    # let ds = p * (dp - delta[b, h, i])
-    delta_ptrs = delta_ptr + (b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2)
-    delta = tl.load(delta_ptrs, row_mask)
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
-        start = j_lo + step * BLOCK_J
-        t = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < j_hi
-        for d_start in tl.range(0, D // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-            d_mask = d < D // HEAD_MULTIPLE * HEAD_MULTIPLE
-
-            # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            t = tl.dot(q, k.T, t, max_num_imprecise_acc=BLOCK_D if BLOCK_D < 128 else 128)
-        dp = tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        for e_start in tl.range(0, E // HEAD_MULTIPLE * HEAD_MULTIPLE, BLOCK_D, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
-            do_staged_ptrs = (
-                do_staged_ptr
-                + (b * do_staged_stride_0 + h * do_staged_stride_1 + i * do_staged_stride_2 + e * do_staged_stride_3)
-            )
-            e_mask = e < E // HEAD_MULTIPLE * HEAD_MULTIPLE
-
-            # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
-            do_staged = tl.load(do_staged_ptrs, row_mask & e_mask, other=0.0)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            do_staged_operand, v_operand = kl.promote(do_staged, v)
-            dp = tl.dot(do_staged_operand, v_operand.T, dp, input_precision=PRECISION)
-            dp = kl.wait_for_dot(dp, WAIT)
-
-        # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-        s = (q_scale_or_scale * k_scale if HAS_K_SCALE else q_scale_or_scale) * t
-
-        # let p = exp(s - shift)
-        p = tl.exp2((s - shift) * 1.4426950408889634)
-
-        # let ds = p * (dp - delta[b, h, i])
-        ds = p * (dp - delta)
-
-        # partial[b, h, i] = sum(j if j <= i + J - I or not causal: ds * t)
-        weight = ds * t
-        if start + BLOCK_J > unmasked_hi:
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
-            weight = tl.where(mask, weight, 0.0)
-        weight = kl.depend_on(weight, t, start)
-        row_sum += tl.sum(weight, 1)
     partial_sum_ptrs = (
         partial_sum_ptr
         + (
             j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
-            + i * partial_sum_stride_3
+            + i_2 * partial_sum_stride_3
         )
     )
     tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr
+        + (
+            j_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + h * partial_sum_2_stride_2
+            + i_2 * partial_sum_2_stride_3
+        )
+    )
+    tl.store(partial_sum_2_ptrs, row_sum_2[:, None], row_mask)
+    partial_sum_3_ptrs = (
+        partial_sum_3_ptr
+        + (
+            j_part * partial_sum_3_stride_0 + b * partial_sum_3_stride_1 + h * partial_sum_3_stride_2
+            + i_2 * partial_sum_3_stride_3
+        )
+    )
+    tl.store(partial_sum_3_ptrs, row_sum_3[:, None], row_mask)
 
 
 @triton.jit(do_not_specialize=["batches", "i_tiles", "j_tiles", "J", "splits"])
 def fp8_attention_backward_partial_staged_operands_product(
     saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, q_scale_ptr, k_scale_ptr, do_staged_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, partial_sum_3_ptr,
     scale: tl.float32,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
     delta_stride_0, delta_stride_1, delta_stride_2,
@@ -1143,6 +1788,8 @@ def fp8_attention_backward_partial_staged_operands_product(
     q_scale_stride_0, q_scale_stride_1, k_scale_stride_0, k_scale_stride_1,
     do_staged_stride_0, do_staged_stride_1, do_staged_stride_2, do_staged_stride_3,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_3_stride_0, partial_sum_3_stride_1, partial_sum_3_stride_2, partial_sum_3_stride_3,
     h_length, I, D, E, batches, i_tiles, j_tiles, J, splits,
     INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, GROUP: tl.constexpr, BLOCK_I: tl.constexpr,
     BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, SWAP: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -1153,7 +1800,7 @@ def fp8_attention_backward_partial_staged_operands_product(
     q_desc, k_desc, do_staged_desc, v_desc,
 ):
     """With do_staged in scratch from earlier launches, each program multiplies tiles on the tensor cores. Writes
-    partial_sum."""
+    partial_sum, partial_sum_2, partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     turns = tl.cdiv(batches * i_tiles * j_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
@@ -1173,8 +1820,11 @@ def fp8_attention_backward_partial_staged_operands_product(
 
         # let t = sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         acc = tl.zeros((BLOCK_J, BLOCK_I), tl.float32) if SWAP else tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        i_mask_test = kl.any(i_mask & j_across_mask & ((j_across <= i + J - I) | (not causal)))
-        d_first, d_end = kl.split_k_range(0, tl.where(i_mask_test, D, 0), 0, splits, BLOCK_D, False)
+
+        # let c = j <= i + J - I or not causal
+        c = (j_across <= i + J - I) | (not causal)
+        c_test = kl.any(i_mask & j_across_mask & c)
+        d_first, d_end = kl.split_k_range(0, tl.where(c_test, D, 0), 0, splits, BLOCK_D, False)
         if d_first < d_end:
             for d_start in tl.range(d_first, d_end, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -1198,7 +1848,7 @@ def fp8_attention_backward_partial_staged_operands_product(
 
         # let dp = sum(e: do[b, h, i, e] * (v_scale[b, h // R] ?? 1.0) * v[b, h // R, j, e])
         acc_2 = tl.zeros((BLOCK_J, BLOCK_I), tl.float32) if SWAP else tl.zeros((BLOCK_I, BLOCK_J), tl.float32)
-        e_first, e_end = kl.split_k_range(0, tl.where(i_mask_test, E, 0), 0, splits, BLOCK_E, False)
+        e_first, e_end = kl.split_k_range(0, tl.where(c_test, E, 0), 0, splits, BLOCK_E, False)
         if e_first < e_end:
             for e_start in tl.range(e_first, e_end, BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -1232,8 +1882,10 @@ def fp8_attention_backward_partial_staged_operands_product(
             j_out_mask = (j_out < J) | EVEN_J
             j_tile = piece_start // (BLOCK_J // PIECES)
 
+            # let c = j <= i + J - I or not causal
+            c = (j_out <= i_out + J - I) | (not causal)
+
             # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * t
-            mask = j_out_mask & ((j_out <= i_out + J - I) | (not causal))
             q_scale = tl.load(q_scale_ptr + b * q_scale_stride_0 + h // R * q_scale_stride_1) if HAS_Q_SCALE else 0.0
             q_scale_or_scale = scale * q_scale if HAS_Q_SCALE else scale
             k_scale = tl.load(k_scale_ptr + b * k_scale_stride_0 + h // R * k_scale_stride_1) if HAS_K_SCALE else 0.0
@@ -1255,12 +1907,24 @@ def fp8_attention_backward_partial_staged_operands_product(
             delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i_out * delta_stride_2
             delta = tl.load(delta_ptrs, i_out_mask)
             ds = p * (dp - delta)
-            total = tl.sum(tl.where(mask, ds * t, 0.0), 1, keep_dims=True)
+            total = tl.sum(tl.where(j_out_mask & c, ds * t, 0.0), 1, keep_dims=True)
+            total_2 = tl.sum(tl.where(j_out_mask & c, ds, 0.0), 1, keep_dims=True)
+            total_3 = tl.sum(tl.where(j_out_mask & c, p * t, 0.0), 1, keep_dims=True)
             partial_sum_ptrs = (
                 partial_sum_ptr + j_tile * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
                 + i_out * partial_sum_stride_3
             )
             tl.store(partial_sum_ptrs, total, (piece_start < J) & i_out_mask)
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr + j_tile * partial_sum_2_stride_0 + b * partial_sum_2_stride_1
+                + h * partial_sum_2_stride_2 + i_out * partial_sum_2_stride_3
+            )
+            tl.store(partial_sum_2_ptrs, total_2, (piece_start < J) & i_out_mask)
+            partial_sum_3_ptrs = (
+                partial_sum_3_ptr + j_tile * partial_sum_3_stride_0 + b * partial_sum_3_stride_1
+                + h * partial_sum_3_stride_2 + i_out * partial_sum_3_stride_3
+            )
+            tl.store(partial_sum_3_ptrs, total_3, (piece_start < J) & i_out_mask)
 
 
-KERNEL = runtime.Kernel(fp8_attention_backward_partial, DESCRIPTION, digest="3854dd34a31b")
+KERNEL = runtime.Kernel(fp8_attention_backward_partial, DESCRIPTION, digest="522be336346f")

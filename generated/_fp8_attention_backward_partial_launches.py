@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention_backward_partial",
-    digest="3854dd34a31b",
+    digest="522be336346f",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "E", "D", "J"),
         tensors=(
@@ -29,13 +29,14 @@ DESCRIPTION = runtime.Description(
         ),
         magnitudes=(
             "abs(G * R)",
+            "J + I + 1 + I",
             "I + J + I",
         ),
     ),
     variants=(
         runtime.Variant(
             name="stream",
-            digest="7e6e8a2398c6",
+            digest="cc0941612532",
             applies="max(D, E) <= 1024 and R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -67,9 +68,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -190,6 +193,7 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
                 ),
+                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
                     (
@@ -286,22 +290,29 @@ DESCRIPTION = runtime.Description(
                 " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part7)) +"
                 " estimate.part11 * estimate.part30 * fitted.stream_tail / rate.clock))) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part54, estimate.part59,"
-                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part48))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part54 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part66, estimate.part74,"
+                " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
+                " fitted.nest_shuffle_latency + estimate.part73 *"
+                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -556,19 +567,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
                 (
                     "stream.middle_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
+                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
+                        " else -2147483647), 0), stream.columns), 1)"
                     ),
                 ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
                     "stream.last_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
+                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
+                        " 0), stream.columns), 1)"
                     ),
                 ),
                 (
@@ -644,8 +666,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part17",
                     (
-                        "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 1.0 + 0.0"
+                        "(float(tile.i * tile.j) * (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 3.0 + 0.0"
                         " * fitted.stream_softmax) + float(tile.i * stream.width) +"
                         " float(config.warps * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part11) +"
@@ -751,139 +773,225 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "fit(I, min(config.merge, 16384 // estimate.part32))"),
                 ("estimate.part34", "fit(8, estimate.part32 * estimate.part33 // 1024)"),
                 ("estimate.part35", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                ("estimate.part36", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
-                ("estimate.part37", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
-                ("estimate.part38", "float(max(G * R, 1))"),
-                ("estimate.part39", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part40", "1.0 * estimate.part37 * (estimate.part38 / estimate.part38) * estimate.part39"),
-                ("estimate.part41", "estimate.part40 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part42", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part43", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part44", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part46",
+                    "estimate.part36",
                     (
-                        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
+                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
+                ("estimate.part39", "float(max(G * R, 1))"),
+                ("estimate.part40", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part41", "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * estimate.part40"),
+                ("estimate.part42", "estimate.part41 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part43", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part44", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
                         " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, estimate.part33))"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part48",
                     (
-                        "max(min(estimate.part46, estimate.part32 * estimate.part33 //"
+                        "max(min(estimate.part47, estimate.part32 * estimate.part33 //"
                         " (estimate.part34 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part48", "cdiv(estimate.part34 * gpu.warp_size * estimate.part47, estimate.part33)"),
                 (
                     "estimate.part49",
                     (
                         "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(estimate.part33, estimate.part47))) * cdiv(1, min(1, estimate.part48)) *"
-                        " cdiv(1, min(1, estimate.part48))"
+                        " cdiv(estimate.part33, estimate.part48)))"
                     ),
                 ),
-                ("estimate.part50", "estimate.part49 * cdiv(estimate.part32, min(estimate.part32, estimate.part48))"),
+                ("estimate.part50", "cdiv(estimate.part34 * gpu.warp_size * estimate.part48, estimate.part33)"),
                 (
                     "estimate.part51",
+                    "estimate.part49 * cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
+                ),
+                ("estimate.part52", "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))"),
+                (
+                    "estimate.part53",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
+                ),
+                ("estimate.part54", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
+                (
+                    "estimate.part55",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part56", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part57",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part50, estimate.part49))) + 1.0"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part33))"
                     ),
                 ),
                 (
-                    "estimate.part52",
-                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+                    "estimate.part58",
+                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
+                ),
+                ("estimate.part59", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part60",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part61", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part62",
+                    (
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part33))"
+                    ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part52, estimate.part51))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (float(max(split.j, 1)) if estimate.part39 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part38 / estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 / estimate.part38 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part40 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part39 if stride3.partial == 1 else 1.0), estimate.part38 /"
-                        " estimate.part38 * (estimate.part39"
-                        " if estimate.part38 / estimate.part38 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride2.partial) else 1.0)"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_2)"
+                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_2)"
+                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_3)"
+                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_3)"
+                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part40 if stride3.partial == 1 else 1.0), estimate.part39 /"
+                        " estimate.part39 * (estimate.part40"
+                        " if estimate.part39 / estimate.part39 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - estimate.part52) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part53 / rate.clock"),
-                ("estimate.part55", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part66", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "cdiv(estimate.part33 * estimate.part32, estimate.part34 * gpu.warp_size)"),
+                ("estimate.part68", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
+                ("estimate.part69", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part56",
+                    "estimate.part70",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
                         " if stride2.partial == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, estimate.part33))"
                     ),
                 ),
-                ("estimate.part57", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part47, estimate.part33))"),
+                ("estimate.part71", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part48, estimate.part33))"),
                 (
-                    "estimate.part58",
+                    "estimate.part72",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part50, estimate.part46)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49))) / 1.0) +"
-                        " (0.0 + float(estimate.part49) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part48) > estimate.part57"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part71"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part73",
                     (
-                        "float(cdiv(estimate.part36, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part58 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part49 * 6 + estimate.part51 * 3 + estimate.part52 * 9)"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, estimate.part67) == estimate.part48 else estimate.part68)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, estimate.part67) == estimate.part48 else estimate.part68)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51, estimate.part70)) +"
+                        " (0.0 if min(estimate.part70, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
+                        " estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part51))) / 1.0) +"
+                        " (0.0 + estimate.part72 + estimate.part72 + estimate.part72) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part73 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part75",
                     (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
                         " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part50))) * 1.0"),
+                ("estimate.part78", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
@@ -907,19 +1015,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_alone", "0.523"),
                 ("fitted.stream_step_latency", "714.0"),
                 ("fitted.stream_load_latency", "1130.0"),
+                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "B + G + R + J"),
@@ -955,6 +1064,7 @@ DESCRIPTION = runtime.Description(
                     " gpu.shared_bytes"
                 ),
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "config.empty == 'compute' or config.loads == 'pointers'",
                 (
                     "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
                     " gpu.sms and split.j * tile.j <= stream.columns"
@@ -1027,6 +1137,20 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Tensor(
                     "partial_sum",
+                    "f32",
+                    ("split.j", "B", "G * R", "I"),
+                    role="scratch",
+                    exists="split.j > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.j", "B", "G * R", "I"),
+                    role="scratch",
+                    exists="split.j > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_3",
                     "f32",
                     ("split.j", "B", "G * R", "I"),
                     role="scratch",
@@ -1233,7 +1357,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial", "partial_sum",
+                        "v_scale", "partial", "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -1265,6 +1389,7 @@ DESCRIPTION = runtime.Description(
                         "causal",
                         "tile.j",
                         "split.j > 1",
+                        "config.empty == 'skip'",
                         "config.stages",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "given.k_scale",
@@ -1330,7 +1455,7 @@ DESCRIPTION = runtime.Description(
                         " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         (
@@ -1343,6 +1468,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "R",
                         "split.j",
+                        "J",
                         "dtype(call.int)",
                         "1",
                         "1",
@@ -1353,13 +1479,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
+                        "causal",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="deep",
-            digest="8d19af898598",
+            digest="1989b2c7e3d0",
             applies="R > 0 and E > 0",
             preferred="True",
             knobs=(
@@ -1398,6 +1525,7 @@ DESCRIPTION = runtime.Description(
                     "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 2 * 2 // 2)), 1)",
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
+                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
                     (
@@ -1461,8 +1589,8 @@ DESCRIPTION = runtime.Description(
                 " (cdiv(D, tile.d) * tile.d + cdiv(E, tile.d) * tile.d)) / rate.mma *"
                 " (1.0 if gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
                 " rate.clock + estimate.part10 * (float(tile.i * tile.j) *"
-                " (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 1.0 + 0.0 *"
+                " (16.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 3.0 + 0.0 *"
                 " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part10 *"
                 " (float(tile.i * (cdiv(D, tile.d) * tile.d *"
                 " (0 if operands.aligned.q and operands.stride1.q == 1"
@@ -1485,22 +1613,29 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part11 + 2 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * (estimate.part11 + estimate.part12))) /"
                 " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part15)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part16 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part35, estimate.part40,"
-                " (estimate.part41 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part13, estimate.part29))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39 *"
-                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part41 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part40 + estimate.part43))"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part47, estimate.part55,"
+                " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part58 + estimate.part58 + estimate.part58)) *"
+                " fitted.nest_shuffle_latency + estimate.part54 *"
+                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part55 + estimate.part59))"
             ),
             terms=(
                 ("stride4.partial_sum", "B * G * R * I if split.j > 1 else 0"),
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -1731,19 +1866,30 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
                     ),
                 ),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
                 (
                     "stream.middle_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
+                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
+                        " else -2147483647), 0), stream.columns), 1)"
                     ),
                 ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
                     "stream.last_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
+                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
+                        " 0), stream.columns), 1)"
                     ),
                 ),
                 (
@@ -1792,130 +1938,217 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part14", "fit(I, min(config.merge, 16384 // estimate.part13))"),
                 ("estimate.part15", "fit(8, estimate.part13 * estimate.part14 // 1024)"),
                 ("estimate.part16", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                ("estimate.part17", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
-                ("estimate.part18", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
-                ("estimate.part19", "float(max(G * R, 1))"),
-                ("estimate.part20", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part21", "1.0 * estimate.part18 * (estimate.part19 / estimate.part19) * estimate.part20"),
-                ("estimate.part22", "estimate.part21 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part23", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part24", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part25", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part27",
+                    "estimate.part17",
                     (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+                        "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part18", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
+                ("estimate.part19", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
+                ("estimate.part20", "float(max(G * R, 1))"),
+                ("estimate.part21", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part22", "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21"),
+                ("estimate.part23", "estimate.part22 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part24", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part25", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part27", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
                         " if stride4.partial_sum == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, estimate.part14))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "max(min(estimate.part27, estimate.part13 * estimate.part14 //"
+                        "max(min(estimate.part28, estimate.part13 * estimate.part14 //"
                         " (estimate.part15 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part29", "cdiv(estimate.part15 * gpu.warp_size * estimate.part28, estimate.part14)"),
                 (
                     "estimate.part30",
                     (
                         "cdiv(estimate.part14, min(estimate.part15 * gpu.warp_size,"
-                        " cdiv(estimate.part14, estimate.part28))) * cdiv(1, min(1, estimate.part29)) *"
-                        " cdiv(1, min(1, estimate.part29))"
+                        " cdiv(estimate.part14, estimate.part29)))"
                     ),
                 ),
-                ("estimate.part31", "estimate.part30 * cdiv(estimate.part13, min(estimate.part13, estimate.part29))"),
+                ("estimate.part31", "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)"),
                 (
                     "estimate.part32",
+                    "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
+                ),
+                ("estimate.part33", "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))"),
+                (
+                    "estimate.part34",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
+                ),
+                ("estimate.part35", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
+                (
+                    "estimate.part36",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part37", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part38",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31, estimate.part30))) + 1.0"
+                        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part13),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part14))"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
+                    "estimate.part39",
+                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
+                ),
+                ("estimate.part40", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part41",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part42", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part13),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part14))"
+                    ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part44",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part22 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part33, estimate.part32))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part23 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part20 *"
-                        " (float(max(split.j, 1)) if estimate.part20 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part19 / estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 / estimate.part19 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 / estimate.part19 if estimate.part18 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part20 if stride3.partial == 1 else 1.0), estimate.part19 /"
-                        " estimate.part19 * (estimate.part20"
-                        " if estimate.part19 / estimate.part19 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 / estimate.part19 if estimate.part18 >= float(stride2.partial) else 1.0)"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_2)"
+                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_2)"
+                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_3)"
+                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_3)"
+                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part21 if stride3.partial == 1 else 1.0), estimate.part20 /"
+                        " estimate.part20 * (estimate.part21"
+                        " if estimate.part20 / estimate.part20 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part17, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part47", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)"),
+                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
+                ("estimate.part50", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part37",
+                    "estimate.part51",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride2.partial == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, estimate.part14))"
                     ),
                 ),
-                ("estimate.part38", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part28, estimate.part14))"),
+                ("estimate.part52", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part29, estimate.part14))"),
                 (
-                    "estimate.part39",
+                    "estimate.part53",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part31 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31, estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
-                        " estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0) +"
-                        " (0.0 + float(estimate.part30) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part29) > estimate.part38"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "float(estimate.part32) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part31) > estimate.part52"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part54",
                     (
-                        "float(cdiv(estimate.part17, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part39 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part30 * 6 + estimate.part32 * 3 + estimate.part33 * 9)"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part48) == estimate.part29 else estimate.part49)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, estimate.part48) == estimate.part29 else estimate.part49)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
+                        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part32))) / 1.0) +"
+                        " (0.0 + estimate.part53 + estimate.part53 + estimate.part53) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "float(cdiv(estimate.part18, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part54 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part56",
                     (
-                        "max(float(cdiv(estimate.part17, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
                         " float(estimate.part15 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part22), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part42", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43", "float(estimate.part17) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part58", "log2(float(min(estimate.part13, estimate.part31))) * 1.0"),
+                ("estimate.part59", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1931,26 +2164,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.stream_imbalance", "0.13"),
+                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "B + G + R + J"),
@@ -2037,6 +2270,8 @@ DESCRIPTION = runtime.Description(
                     otherwise="v",
                 ),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -2238,7 +2473,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial_sum",
+                        "v_scale", "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -2258,6 +2493,7 @@ DESCRIPTION = runtime.Description(
                         "R",
                         "causal",
                         "tile.j",
+                        "config.empty == 'skip'",
                         "config.stages",
                         "tile.d",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
@@ -2279,7 +2515,7 @@ DESCRIPTION = runtime.Description(
                         " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         (
@@ -2292,6 +2528,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "R",
                         "split.j",
+                        "J",
                         "dtype(call.int)",
                         "1",
                         "1",
@@ -2302,13 +2539,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
+                        "causal",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="product",
-            digest="0405234c3fab",
+            digest="b01e3750f1a5",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2421,7 +2659,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
                         " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
                         " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
                         " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"
@@ -2491,23 +2729,35 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0"
                 " * float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7"
                 " + 1.0 * float(estimate.part1 * E * 2) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) +"
-                " (estimate.part5 if given.v_scale else 0.0) + estimate.part7 + 1.0 * float(estimate.part8 * 4)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part14) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part15 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part15, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part38, estimate.part43,"
-                " (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part42 * max(estimate.part14 / 4.0, fitted.nest_instruction_latency) + estimate.part37) +"
-                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part43 + estimate.part47))"
+                " (estimate.part5 if given.v_scale else 0.0) + estimate.part7 + 1.0 * float(estimate.part8 * 4) + 1.0"
+                " * estimate.part9 + 1.0 * estimate.part10) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part9 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part61, estimate.part69,"
+                " (estimate.part70 * (estimate.part72 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
+                " log2(float(estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part68 *"
+                " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
+                " max(estimate.part70 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part73) + fitted.nest_not_overlapped *"
+                " (estimate.part61 + estimate.part69 + estimate.part73))"
             ),
             terms=(
                 ("stride4.partial_sum", "B * G * R * I if cdiv(J, epilogue0.columns) > 1 else 0"),
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if cdiv(J, epilogue1.columns) > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if cdiv(J, epilogue2.columns) > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -2732,6 +2982,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("aligned.partial_sum", "True"),
                 ("bytes.partial_sum", "4"),
+                ("aligned.partial_sum_2", "True"),
+                ("bytes.partial_sum_2", "4"),
+                ("aligned.partial_sum_3", "True"),
+                ("bytes.partial_sum_3", "4"),
                 ("invariance.follows_sizes", "True"),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
@@ -2817,6 +3071,8 @@ DESCRIPTION = runtime.Description(
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
                 ),
                 ("epilogue0.columns", "tile.j"),
+                ("epilogue1.columns", "tile.j"),
+                ("epilogue2.columns", "tile.j"),
                 ("estimate.gemm.tiles", "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))"),
                 ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))"),
                 (
@@ -3054,7 +3310,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.occupancy) * (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) +"
                         " fitted.gemm_tile_cycles / estimate.gemm.occupancy + float(tile.i * tile.j) *"
                         " (4.0 * fitted.gemm_store * 2.0 if split.d > 1"
-                        " else float(16 + (1 if 0 < E else 0)) / rate.lanes + 0.0)"
+                        " else float(17 + (1 if 0 < E else 0)) / rate.lanes + 0.0)"
                     ),
                 ),
                 ("estimate.part0", "float(B) * float(G * R) * float(I)"),
@@ -3066,160 +3322,307 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part6", "B * G * R * J"),
                 ("estimate.part7", "1.0 * float(estimate.part1 * 4)"),
                 ("estimate.part8", "cdiv(J, epilogue0.columns) * B * G * R * I"),
-                ("estimate.part9", "fit(G * R, 4096 // fit(I, 32))"),
-                ("estimate.part10", "fit(B, 4096 // (estimate.part9 * fit(I, 32)))"),
-                ("estimate.part11", "estimate.part10 * estimate.part9 * fit(I, 32)"),
-                ("estimate.part12", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part11)"),
-                ("estimate.part13", "estimate.part12 * estimate.part10 * estimate.part9 * fit(I, 32)"),
-                ("estimate.part14", "float(fit(8, estimate.part13 // 512))"),
-                ("estimate.part15", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
-                ("estimate.part16", "tiles(B, estimate.part10) * tiles(G * R, estimate.part9) * tiles(I, fit(I, 32))"),
-                ("estimate.part17", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part12))"),
-                ("estimate.part18", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
-                ("estimate.part19", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part9))"),
-                ("estimate.part20", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part10))"),
-                ("estimate.part21", "1.0 * estimate.part18 * estimate.part19 * estimate.part20"),
                 (
-                    "estimate.part22",
+                    "estimate.part9",
                     (
-                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part12))"
+                        "float(min(estimate.part1 * cdiv(J, epilogue1.columns), cdiv(J, epilogue1.columns) * B * G * R"
+                        " * I) * 4)"
                     ),
                 ),
-                ("estimate.part23", "fit(8, estimate.part13 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part24",
+                    "estimate.part10",
+                    (
+                        "float(min(estimate.part1 * cdiv(J, epilogue2.columns), cdiv(J, epilogue2.columns) * B * G * R"
+                        " * I) * 4)"
+                    ),
+                ),
+                ("estimate.part11", "fit(G * R, 4096 // fit(I, 32))"),
+                ("estimate.part12", "fit(B, 4096 // (estimate.part11 * fit(I, 32)))"),
+                ("estimate.part13", "estimate.part12 * estimate.part11 * fit(I, 32)"),
+                ("estimate.part14", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part13)"),
+                ("estimate.part15", "fit(cdiv(J, epilogue1.columns), 4096 // estimate.part13)"),
+                ("estimate.part16", "fit(cdiv(J, epilogue2.columns), 4096 // estimate.part13)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(estimate.part14 * estimate.part12 * estimate.part11 * fit(I, 32), estimate.part15 *"
+                        " estimate.part12 * estimate.part11 * fit(I, 32), estimate.part16 * estimate.part12 *"
+                        " estimate.part11 * fit(I, 32))"
+                    ),
+                ),
+                ("estimate.part18", "float(fit(8, estimate.part17 // 512))"),
+                ("estimate.part19", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
+                ("estimate.part20", "tiles(B, estimate.part12) * tiles(G * R, estimate.part11) * tiles(I, fit(I, 32))"),
+                ("estimate.part21", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part14))"),
+                ("estimate.part22", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
+                ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part11))"),
+                ("estimate.part24", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part12))"),
+                ("estimate.part25", "1.0 * estimate.part22 * estimate.part23 * estimate.part24"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part14))"
+                    ),
+                ),
+                ("estimate.part27", "float(cdiv(cdiv(J, epilogue1.columns), estimate.part15))"),
+                (
+                    "estimate.part28",
+                    (
+                        "float(max(cdiv(J, epilogue1.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue1.columns), 1), estimate.part15))"
+                    ),
+                ),
+                ("estimate.part29", "float(cdiv(cdiv(J, epilogue2.columns), estimate.part16))"),
+                (
+                    "estimate.part30",
+                    (
+                        "float(max(cdiv(J, epilogue2.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue2.columns), 1), estimate.part16))"
+                    ),
+                ),
+                ("estimate.part31", "fit(8, estimate.part17 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part32",
                     (
                         "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " cdiv(J, epilogue0.columns))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part33",
                     (
-                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride3.partial,"
-                        " stride2.partial)"
+                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
+                        " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
+                        " stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial, stride2.partial)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part34",
                     (
-                        "max(0 if stride1.partial_sum == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part25 if estimate.part25 < 16 else 1, 1)"
+                        "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                        " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
+                        " else estimate.part33 if estimate.part33 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part27", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part28", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part29", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part35", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part36", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part37", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part30",
+                    "estimate.part38",
                     (
-                        "max(min(min(estimate.part26 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part26 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part26 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part14),"
+                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(I, 32)))"
                     ),
                 ),
-                ("estimate.part31", "max(min(estimate.part30, estimate.part13 // estimate.part23), 1)"),
+                ("estimate.part39", "max(min(estimate.part38, estimate.part17 // estimate.part31), 1)"),
+                ("estimate.part40", "cdiv(fit(I, 32), min(estimate.part31, cdiv(fit(I, 32), estimate.part39)))"),
                 (
-                    "estimate.part32",
+                    "estimate.part41",
                     (
-                        "cdiv(fit(I, 32), min(estimate.part23, cdiv(fit(I, 32), estimate.part31))) *"
-                        " cdiv(estimate.part9, min(estimate.part9,"
-                        " cdiv(estimate.part23 * estimate.part31, fit(I, 32)))) *"
-                        " cdiv(estimate.part10, min(estimate.part10,"
-                        " cdiv(estimate.part23 * estimate.part31, estimate.part9 * fit(I, 32))))"
+                        "estimate.part40 * cdiv(estimate.part11,"
+                        " min(estimate.part11, cdiv(estimate.part31 * estimate.part39, fit(I, 32)))) *"
+                        " cdiv(estimate.part12, min(estimate.part12,"
+                        " cdiv(estimate.part31 * estimate.part39, estimate.part11 * fit(I, 32))))"
                     ),
                 ),
-                ("estimate.part33", "min(estimate.part12, cdiv(estimate.part23 * estimate.part31, estimate.part11))"),
-                ("estimate.part34", "float(estimate.part32 * cdiv(estimate.part12, estimate.part33))"),
+                ("estimate.part42", "min(estimate.part14, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part14, estimate.part42))"),
                 (
-                    "estimate.part35",
+                    "estimate.part44",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part32)) +"
-                        " (0.0 + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part34 +"
-                        " estimate.part34 + fitted.nest_registers * estimate.part34)"
+                        "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2,"
+                        " cdiv(J, epilogue1.columns))"
                     ),
                 ),
-                ("estimate.part36", "min(min(estimate.part35, 255.0), rate.registers / float(estimate.part23))"),
+                ("estimate.part45", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
                 (
-                    "estimate.part37",
+                    "estimate.part46",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part47", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part48",
                     (
-                        "(0.0 + estimate.part17 * (0.0 + estimate.part21 * estimate.part22 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part22"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part20 *"
-                        " (estimate.part22 if estimate.part20 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part21 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part20 if stride3.partial == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.partial) else 1.0)"
+                        "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
+                        " min(min(estimate.part34 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(I, 32)))"
+                    ),
+                ),
+                ("estimate.part49", "min(estimate.part15, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part50", "float(estimate.part41 * cdiv(estimate.part15, estimate.part49))"),
+                (
+                    "estimate.part51",
+                    (
+                        "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3,"
+                        " cdiv(J, epilogue2.columns))"
+                    ),
+                ),
+                ("estimate.part52", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part53",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part54", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part55",
+                    (
+                        "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
+                        " min(min(estimate.part34 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, fit(I, 32)))"
+                    ),
+                ),
+                ("estimate.part56", "min(estimate.part16, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part57", "float(estimate.part41 * cdiv(estimate.part16, estimate.part56))"),
+                (
+                    "estimate.part58",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
+                        " max(max(0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0 +"
+                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
+                        " estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
+                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 +"
+                        " estimate.part57 + fitted.nest_registers * estimate.part57)"
+                    ),
+                ),
+                ("estimate.part59", "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part31))"),
+                (
+                    "estimate.part60",
+                    (
+                        "(0.0 + estimate.part21 * (0.0 + estimate.part25 * estimate.part26 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part26"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part26 if estimate.part24 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part27 *"
+                        " (0.0 + estimate.part25 * estimate.part28 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part28"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part28 if estimate.part24 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part29 *"
+                        " (0.0 + estimate.part25 * estimate.part30 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part30"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part30 if estimate.part24 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_3) else 1.0)"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part24 if stride3.partial == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - estimate.part36) * float(estimate.part23) *"
-                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part12), 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part58 - estimate.part59) * float(estimate.part31) *"
+                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part14),"
+                        " cdiv(cdiv(J, epilogue1.columns), estimate.part15),"
+                        " cdiv(cdiv(J, epilogue2.columns), estimate.part16), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part38", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part37 / rate.clock"),
-                ("estimate.part39", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part61", "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock"),
+                ("estimate.part62", "fit(I, 32) * estimate.part11 * estimate.part12"),
+                ("estimate.part63", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part40",
+                    "estimate.part64",
                     (
-                        "max(min(min(estimate.part26 if gcd(16, stride2.partial, stride1.partial, B) < 16"
+                        "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, estimate.part10), min(min(estimate.part26 if estimate.part39 < 16"
-                        " else estimate.part39, 16, 4) if stride2.partial == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part26 if gcd(16, stride3.partial, stride2.partial, I) < 16"
+                        " else 1, estimate.part12), min(min(estimate.part34 if estimate.part63 < 16"
+                        " else estimate.part63, 16, 4) if stride2.partial == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, fit(I, 32)))"
                     ),
                 ),
-                ("estimate.part41", "min(estimate.part12, cdiv(gpu.warp_size * estimate.part31, estimate.part11))"),
+                ("estimate.part65", "min(estimate.part14, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
+                ("estimate.part66", "min(estimate.part15, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
+                ("estimate.part67", "min(estimate.part16, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
                 (
-                    "estimate.part42",
+                    "estimate.part68",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part17 *"
-                        " (fitted.nest_issue * float(estimate.part32 * cdiv(estimate.part12, estimate.part33) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part32 *"
-                        " cdiv(estimate.part12, estimate.part33), estimate.part30)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(fit(I, 32) * estimate.part9 * estimate.part10,"
-                        " estimate.part23)) == estimate.part31"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) +"
-                        " (0.0 + float(estimate.part32) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part33 > estimate.part41 else 0.0)) * 1.0) + 0.0))"
+                        "fitted.nest_prologue + (0.0 + estimate.part21 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part14, estimate.part42) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part14, estimate.part42), estimate.part38)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part15, estimate.part49) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part15, estimate.part49), estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(estimate.part62 * estimate.part15, estimate.part31)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part29 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part16, estimate.part56) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part16, estimate.part56), estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part62 * estimate.part16, estimate.part31)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 * 6 + estimate.part41 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, cdiv(estimate.part62, estimate.part31)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+                        " (0.0 + float(estimate.part41) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part65 else 0.0)) * 1.0 +"
+                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part66)) +"
+                        " (fitted.nest_across_warps if estimate.part49 > estimate.part66 else 0.0)) * 1.0 +"
+                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part67)) +"
+                        " (fitted.nest_across_warps if estimate.part56 > estimate.part67 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part69",
                     (
-                        "float(cdiv(estimate.part16, gpu.sms) * estimate.part23) * estimate.part42 / rate.lanes /"
+                        "float(cdiv(estimate.part20, gpu.sms) * estimate.part31) * estimate.part68 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part70",
                     (
-                        "max(float(cdiv(estimate.part16, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part36, rate.threads) / float(estimate.part23),"
-                        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part21 * estimate.part22 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part20, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part31),"
+                        " float(gpu.shared_bytes) / max(max(max(max(0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part26 * 4.0), 0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part28 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part30 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part46", "0.0 + estimate.part17 * (1.0 / estimate.part45) + 1.0 * (0.0 / estimate.part45)"),
-                ("estimate.part47", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part72",
+                    (
+                        "0.0 + estimate.part21 * (1.0 / estimate.part71) + estimate.part27 * (1.0 / estimate.part71) +"
+                        " estimate.part29 * (1.0 / estimate.part71) + 1.0 * (0.0 / estimate.part71)"
+                    ),
+                ),
+                ("estimate.part73", "float(estimate.part20) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
@@ -3356,6 +3759,18 @@ DESCRIPTION = runtime.Description(
                     otherwise="v",
                 ),
                 runtime.Tensor("partial_sum", "f32", ("cdiv(J, epilogue0.columns)", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("cdiv(J, epilogue1.columns)", "B", "G * R", "I"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "partial_sum_3",
+                    "f32",
+                    ("cdiv(J, epilogue2.columns)", "B", "G * R", "I"),
+                    role="scratch",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -3561,7 +3976,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale",
-                        "v_scale", "partial_sum",
+                        "v_scale", "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -3703,14 +4118,24 @@ DESCRIPTION = runtime.Description(
                         " tiles(G * R, fit(G * R, 4096 // fit(I, 32))) * tiles(I, fit(I, 32))"
                     ),
                     warps=(
-                        "fit(8, fit(cdiv(J, epilogue0.columns), 4096 //"
+                        "fit(8, max(fit(cdiv(J, epilogue0.columns), 4096 //"
                         " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                         " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                         " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32) // 512)"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
+                        " fit(cdiv(J, epilogue1.columns), 4096 //"
+                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
+                        " fit(cdiv(J, epilogue2.columns), 4096 //"
+                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)) // 512)"
                     ),
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "tiles(I, fit(I, 32))",
@@ -3718,6 +4143,8 @@ DESCRIPTION = runtime.Description(
                         "G",
                         "I",
                         "epilogue0.columns",
+                        "epilogue1.columns",
+                        "epilogue2.columns",
                         "B",
                         "R",
                         "J",
@@ -3726,16 +4153,36 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 4096 // fit(I, 32))",
                         "fit(I, 32)",
                         (
-                            "0 if stride1.partial_sum == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
+                            "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                            " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
                             " else gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride3.partial, stride2.partial)"
-                            " if gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride3.partial, stride2.partial) < 16 else 1"
+                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial,"
+                            " stride2.partial) if gcd(16, I, stride4.partial_sum, stride3.partial_sum,"
+                            " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
+                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+                            " stride2.partial_sum_3, stride3.partial, stride2.partial) < 16 else 1"
                         ),
                         "divides(fit(I, 32), I)",
                         "config.overlap",
+                        "causal",
+                        (
+                            "0 if stride1.partial == 1 and I > 0 and I % 2 == 1"
+                            " else gcd(16, I, stride3.partial, stride2.partial)"
+                            " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
+                        ),
                         (
                             "fit(cdiv(J, epilogue0.columns), 4096 //"
+                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
+                        ),
+                        (
+                            "fit(cdiv(J, epilogue1.columns), 4096 //"
+                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
+                        ),
+                        (
+                            "fit(cdiv(J, epilogue2.columns), 4096 //"
                             " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                             " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
                         ),
@@ -3745,7 +4192,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="cee02b5be680",
+            digest="ac94ae1de668",
             applies="max(D, E) <= 1024 and R > 0",
             preferred="True",
             knobs=(
@@ -3951,9 +4398,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -4074,6 +4523,7 @@ DESCRIPTION = runtime.Description(
                     ("pointers", "tma"),
                     "'tma' if stream.allows_tma and tile.i >= 64 else 'pointers'",
                 ),
+                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
                     (
@@ -4192,16 +4642,15 @@ DESCRIPTION = runtime.Description(
                 " ((estimate.part28 - 1.0) * estimate.part27 * float(gpu.sms) / float(estimate.part7)) +"
                 " estimate.part11 * estimate.part30 * fitted.stream_tail / rate.clock))) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part54, estimate.part59,"
-                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part48))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part62) + fitted.nest_not_overlapped *"
-                " (estimate.part54 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0))"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part66, estimate.part74,"
+                " (estimate.part75 * (estimate.part76 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
+                " fitted.nest_shuffle_latency + estimate.part73 *"
+                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part78) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0))"
             ),
             terms=(
                 ("aligned.do_staged", "True"),
@@ -4608,6 +5057,14 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -4808,19 +5265,30 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.staged_bytes", "stream.key_bytes"),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
                 (
                     "stream.middle_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
+                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
+                        " else -2147483647), 0), stream.columns), 1)"
                     ),
                 ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
                     "stream.last_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
+                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
+                        " 0), stream.columns), 1)"
                     ),
                 ),
                 (
@@ -4896,8 +5364,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part17",
                     (
-                        "(float(tile.i * tile.j) * (14.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 1.0 + 0.0"
+                        "(float(tile.i * tile.j) * (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part11, 1.0) + 3.0 + 0.0"
                         " * fitted.stream_softmax) + float(tile.i * stream.width) +"
                         " float(config.warps * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part11) +"
@@ -5003,135 +5471,222 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "fit(I, min(config.merge, 16384 // estimate.part32))"),
                 ("estimate.part34", "fit(8, estimate.part32 * estimate.part33 // 1024)"),
                 ("estimate.part35", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                ("estimate.part36", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
-                ("estimate.part37", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
-                ("estimate.part38", "float(max(G * R, 1))"),
-                ("estimate.part39", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part40", "1.0 * estimate.part37 * (estimate.part38 / estimate.part38) * estimate.part39"),
-                ("estimate.part41", "estimate.part40 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part42", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part43", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part44", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part46",
+                    "estimate.part36",
                     (
-                        "max(min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part37", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part33)"),
+                ("estimate.part38", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part33))"),
+                ("estimate.part39", "float(max(G * R, 1))"),
+                ("estimate.part40", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part41", "1.0 * estimate.part38 * (estimate.part39 / estimate.part39) * estimate.part40"),
+                ("estimate.part42", "estimate.part41 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part43", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part44", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part47",
+                    (
+                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
                         " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, estimate.part33))"
                     ),
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part48",
                     (
-                        "max(min(estimate.part46, estimate.part32 * estimate.part33 //"
+                        "max(min(estimate.part47, estimate.part32 * estimate.part33 //"
                         " (estimate.part34 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part48", "cdiv(estimate.part34 * gpu.warp_size * estimate.part47, estimate.part33)"),
                 (
                     "estimate.part49",
                     (
                         "cdiv(estimate.part33, min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(estimate.part33, estimate.part47))) * cdiv(1, min(1, estimate.part48)) *"
-                        " cdiv(1, min(1, estimate.part48))"
+                        " cdiv(estimate.part33, estimate.part48)))"
                     ),
                 ),
-                ("estimate.part50", "estimate.part49 * cdiv(estimate.part32, min(estimate.part32, estimate.part48))"),
+                ("estimate.part50", "cdiv(estimate.part34 * gpu.warp_size * estimate.part48, estimate.part33)"),
                 (
                     "estimate.part51",
+                    "estimate.part49 * cdiv(1, min(1, estimate.part50)) * cdiv(1, min(1, estimate.part50))",
+                ),
+                ("estimate.part52", "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))"),
+                (
+                    "estimate.part53",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
+                ),
+                ("estimate.part54", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
+                (
+                    "estimate.part55",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part56", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part57",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part50, estimate.part49))) + 1.0"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part33))"
                     ),
                 ),
                 (
-                    "estimate.part52",
-                    "min(min(estimate.part51, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+                    "estimate.part58",
+                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
+                ),
+                ("estimate.part59", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part60",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part61", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part62",
+                    (
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part32),"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part33))"
+                    ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part52, estimate.part51))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (float(max(split.j, 1)) if estimate.part39 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part38 / estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 / estimate.part38 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part40 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part39 if stride3.partial == 1 else 1.0), estimate.part38 /"
-                        " estimate.part38 * (estimate.part39"
-                        " if estimate.part38 / estimate.part38 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 / estimate.part38 if estimate.part37 >= float(stride2.partial) else 1.0)"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_2)"
+                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_2)"
+                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part40 *"
+                        " (float(max(split.j, 1)) if estimate.part40 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part39 / estimate.part39 *"
+                        " (estimate.part40 if estimate.part39 / estimate.part39 >= float(stride3.partial_sum_3)"
+                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial_sum_3)"
+                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part40 if stride3.partial == 1 else 1.0), estimate.part39 /"
+                        " estimate.part39 * (estimate.part40"
+                        " if estimate.part39 / estimate.part39 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 / estimate.part39 if estimate.part38 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part51 - estimate.part52) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part53 / rate.clock"),
-                ("estimate.part55", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part66", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "cdiv(estimate.part33 * estimate.part32, estimate.part34 * gpu.warp_size)"),
+                ("estimate.part68", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52)"),
+                ("estimate.part69", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part56",
+                    "estimate.part70",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
                         " if stride2.partial == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, estimate.part33))"
                     ),
                 ),
-                ("estimate.part57", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part47, estimate.part33))"),
+                ("estimate.part71", "min(estimate.part32, cdiv(gpu.warp_size * estimate.part48, estimate.part33))"),
                 (
-                    "estimate.part58",
+                    "estimate.part72",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part50, estimate.part46)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part47 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49))) / 1.0) +"
-                        " (0.0 + float(estimate.part49) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part48) > estimate.part57"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "float(estimate.part51) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part71"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part73",
                     (
-                        "float(cdiv(estimate.part36, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part58 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part49 * 6 + estimate.part51 * 3 + estimate.part52 * 9)"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, estimate.part67) == estimate.part48 else estimate.part68)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, estimate.part67) == estimate.part48 else estimate.part68)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part51, estimate.part70)) +"
+                        " (0.0 if min(estimate.part70, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) =="
+                        " estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part51))) / 1.0) +"
+                        " (0.0 + estimate.part72 + estimate.part72 + estimate.part72) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part73 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part75",
                     (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part52, rate.threads) /"
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
                         " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part42), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part50))) * 1.0"),
+                ("estimate.part78", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
@@ -5195,6 +5750,7 @@ DESCRIPTION = runtime.Description(
                     " gpu.shared_bytes"
                 ),
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "config.empty == 'compute' or config.loads == 'pointers'",
                 (
                     "split.j == 1 or split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 *"
                     " gpu.sms and split.j * tile.j <= stream.columns"
@@ -5287,6 +5843,20 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Tensor(
                     "partial_sum",
+                    "f32",
+                    ("split.j", "B", "G * R", "I"),
+                    role="scratch",
+                    exists="split.j > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.j", "B", "G * R", "I"),
+                    role="scratch",
+                    exists="split.j > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_3",
                     "f32",
                     ("split.j", "B", "G * R", "I"),
                     role="scratch",
@@ -5617,7 +6187,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "partial",
-                        "do_staged", "partial_sum",
+                        "do_staged", "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -5649,6 +6219,7 @@ DESCRIPTION = runtime.Description(
                         "causal",
                         "tile.j",
                         "split.j > 1",
+                        "config.empty == 'skip'",
                         "config.stages",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "given.k_scale",
@@ -5713,7 +6284,7 @@ DESCRIPTION = runtime.Description(
                         " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         (
@@ -5726,6 +6297,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "R",
                         "split.j",
+                        "J",
                         "dtype(call.int)",
                         "1",
                         "1",
@@ -5736,13 +6308,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
+                        "causal",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="staged_operands_deep",
-            digest="7121f3477e92",
+            digest="9ec55e244d1a",
             applies="R > 0",
             preferred="True",
             knobs=(
@@ -5955,6 +6528,7 @@ DESCRIPTION = runtime.Description(
                     "max(min(4, gpu.shared_bytes * 7 // 8 // ((tile.i + tile.j) * tile.d * 4 * 4 // 2)), 1)",
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
+                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
                     (
@@ -6040,8 +6614,8 @@ DESCRIPTION = runtime.Description(
                 " (cdiv(D, tile.d) * tile.d + cdiv(E, tile.d) * tile.d)) / rate.mma *"
                 " (1.0 if gpu.capability >= 90 and tile.i >= 64 and config.warps >= 4 else fitted.stream_mma_sync)) /"
                 " rate.clock + estimate.part10 * (float(tile.i * tile.j) *"
-                " (14.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 1.0 + 0.0 *"
+                " (15.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
+                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part9, 1.0) + 3.0 + 0.0 *"
                 " fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock + estimate.part10 *"
                 " (float(tile.i * (cdiv(D, tile.d) * tile.d *"
                 " (0 if operands.aligned.q and operands.stride1.q == 1"
@@ -6064,16 +6638,15 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part11 + 4 * estimate.part12 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * (estimate.part11 + estimate.part12))) /"
                 " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part15)) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part16 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part35, estimate.part40,"
-                " (estimate.part41 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part13, estimate.part29))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39 *"
-                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part41 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part40 + estimate.part43)))"
+                " + overlapped(fitted.nest_dram * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part47, estimate.part55,"
+                " (estimate.part56 * (estimate.part57 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part58 + estimate.part58 + estimate.part58)) *"
+                " fitted.nest_shuffle_latency + estimate.part54 *"
+                " max(float(estimate.part15) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part59) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part55 + estimate.part59)))"
             ),
             terms=(
                 ("aligned.do_staged", "True"),
@@ -6480,6 +7053,14 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if split.j > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -6656,19 +7237,30 @@ DESCRIPTION = runtime.Description(
                         " and operands.stride3.v % 8 == 0 and operands.stride2.v % 8 == 0 else 1"
                     ),
                 ),
-                ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
+                (
+                    "stream.first_row_sees",
+                    (
+                        "max(min(max(min(min(J, J + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + 0 // R + 1 - I, 0)) > 0 else -2147483647), 0),"
+                        " stream.columns), 1)"
+                    ),
+                ),
+                ("middle_row.part0", "max(stream.rows // max(R, 1) - 1, 0) // 2"),
                 (
                     "stream.middle_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) // 2 + 1 - I) if causal"
-                        " else J, 0), stream.columns), 1)"
+                        "max(min(max(min(min(J, J + middle_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + middle_row.part0 * R // R + 1 - I, 0)) > 0"
+                        " else -2147483647), 0), stream.columns), 1)"
                     ),
                 ),
+                ("last_row.part0", "max(stream.rows // max(R, 1) - 1, 0)"),
                 (
                     "stream.last_row_sees",
                     (
-                        "max(min(max(min(J, J + max(stream.rows // max(R, 1) - 1, 0) + 1 - I) if causal else J, 0),"
-                        " stream.columns), 1)"
+                        "max(min(max(min(min(J, J + last_row.part0 + 1 - I) if causal else J, J"
+                        " if (J if not causal else max(J + last_row.part0 * R // R + 1 - I, 0)) > 0 else -2147483647),"
+                        " 0), stream.columns), 1)"
                     ),
                 ),
                 (
@@ -6717,130 +7309,217 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part14", "fit(I, min(config.merge, 16384 // estimate.part13))"),
                 ("estimate.part15", "fit(8, estimate.part13 * estimate.part14 // 1024)"),
                 ("estimate.part16", "float(min(estimate.part1 * split.j, split.j * B * G * R * I) * 4)"),
-                ("estimate.part17", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
-                ("estimate.part18", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
-                ("estimate.part19", "float(max(G * R, 1))"),
-                ("estimate.part20", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part21", "1.0 * estimate.part18 * (estimate.part19 / estimate.part19) * estimate.part20"),
-                ("estimate.part22", "estimate.part21 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part23", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part24", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part25", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part27",
+                    "estimate.part17",
                     (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+                        "estimate.part16 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part16, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part18", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, estimate.part14)"),
+                ("estimate.part19", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part14))"),
+                ("estimate.part20", "float(max(G * R, 1))"),
+                ("estimate.part21", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part22", "1.0 * estimate.part19 * (estimate.part20 / estimate.part20) * estimate.part21"),
+                ("estimate.part23", "estimate.part22 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part24", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part25", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part26", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part27", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
                         " if stride4.partial_sum == 1 else 1, estimate.part13),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " if stride3.partial_sum == 1 else 1, 1),"
                         " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, estimate.part14))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part29",
                     (
-                        "max(min(estimate.part27, estimate.part13 * estimate.part14 //"
+                        "max(min(estimate.part28, estimate.part13 * estimate.part14 //"
                         " (estimate.part15 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part29", "cdiv(estimate.part15 * gpu.warp_size * estimate.part28, estimate.part14)"),
                 (
                     "estimate.part30",
                     (
                         "cdiv(estimate.part14, min(estimate.part15 * gpu.warp_size,"
-                        " cdiv(estimate.part14, estimate.part28))) * cdiv(1, min(1, estimate.part29)) *"
-                        " cdiv(1, min(1, estimate.part29))"
+                        " cdiv(estimate.part14, estimate.part29)))"
                     ),
                 ),
-                ("estimate.part31", "estimate.part30 * cdiv(estimate.part13, min(estimate.part13, estimate.part29))"),
+                ("estimate.part31", "cdiv(estimate.part15 * gpu.warp_size * estimate.part29, estimate.part14)"),
                 (
                     "estimate.part32",
+                    "estimate.part30 * cdiv(1, min(1, estimate.part31)) * cdiv(1, min(1, estimate.part31))",
+                ),
+                ("estimate.part33", "estimate.part32 * cdiv(estimate.part13, min(estimate.part13, estimate.part31))"),
+                (
+                    "estimate.part34",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.j)",
+                ),
+                ("estimate.part35", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
+                (
+                    "estimate.part36",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part37", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part38",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31, estimate.part30))) + 1.0"
+                        "max(min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part13),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part14))"
                     ),
                 ),
                 (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
+                    "estimate.part39",
+                    "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, split.j)",
+                ),
+                ("estimate.part40", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part41",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part42", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part13),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, estimate.part14))"
+                    ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part44",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part22 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part33, estimate.part32))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part15 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part23 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part20 *"
-                        " (float(max(split.j, 1)) if estimate.part20 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part19 / estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 / estimate.part19 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 / estimate.part19 if estimate.part18 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part20 if stride3.partial == 1 else 1.0), estimate.part19 /"
-                        " estimate.part19 * (estimate.part20"
-                        " if estimate.part19 / estimate.part19 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 / estimate.part19 if estimate.part18 >= float(stride2.partial) else 1.0)"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_2)"
+                        " else 1.0) if stride2.partial_sum_2 == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_2)"
+                        " else 1.0) if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part23 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part21 *"
+                        " (float(max(split.j, 1)) if estimate.part21 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part20 / estimate.part20 *"
+                        " (estimate.part21 if estimate.part20 / estimate.part20 >= float(stride3.partial_sum_3)"
+                        " else 1.0) if stride2.partial_sum_3 == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial_sum_3)"
+                        " else 1.0) if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
+                        " 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part21 if stride3.partial == 1 else 1.0), estimate.part20 /"
+                        " estimate.part20 * (estimate.part21"
+                        " if estimate.part20 / estimate.part20 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part20 / estimate.part20 if estimate.part19 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part15 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part17, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part47", "float(cdiv(estimate.part18, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "cdiv(estimate.part14 * estimate.part13, estimate.part15 * gpu.warp_size)"),
+                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
+                ("estimate.part50", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part37",
+                    "estimate.part51",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, 1), min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride2.partial == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, estimate.part14))"
                     ),
                 ),
-                ("estimate.part38", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part28, estimate.part14))"),
+                ("estimate.part52", "min(estimate.part13, cdiv(gpu.warp_size * estimate.part29, estimate.part14))"),
                 (
-                    "estimate.part39",
+                    "estimate.part53",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part31 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31, estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
-                        " estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0) +"
-                        " (0.0 + float(estimate.part30) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part29) > estimate.part38"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "float(estimate.part32) * (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if min(estimate.part13, estimate.part31) > estimate.part52"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part54",
                     (
-                        "float(cdiv(estimate.part17, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part39 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part30 * 6 + estimate.part32 * 3 + estimate.part33 * 9)"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part48) == estimate.part29 else estimate.part49)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, estimate.part48) == estimate.part29 else estimate.part49)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part32, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part14, estimate.part15 * gpu.warp_size)) =="
+                        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part32))) / 1.0) +"
+                        " (0.0 + estimate.part53 + estimate.part53 + estimate.part53) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "float(cdiv(estimate.part18, gpu.sms) * estimate.part15 * gpu.warp_size) * estimate.part54 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part56",
                     (
-                        "max(float(cdiv(estimate.part17, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
+                        "max(float(cdiv(estimate.part18, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) /"
                         " float(estimate.part15 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part22), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part23 + estimate.part23 + estimate.part23), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
                     ),
                 ),
-                ("estimate.part42", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43", "float(estimate.part17) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part58", "log2(float(min(estimate.part13, estimate.part31))) * 1.0"),
+                ("estimate.part59", "float(estimate.part18) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -6970,6 +7649,8 @@ DESCRIPTION = runtime.Description(
                     otherwise="v",
                 ),
                 runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor("partial_sum_3", "f32", ("split.j", "B", "G * R", "I"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -7295,7 +7976,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "do_staged",
-                        "partial_sum",
+                        "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -7315,6 +7996,7 @@ DESCRIPTION = runtime.Description(
                         "R",
                         "causal",
                         "tile.j",
+                        "config.empty == 'skip'",
                         "config.stages",
                         "tile.d",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
@@ -7335,7 +8017,7 @@ DESCRIPTION = runtime.Description(
                         " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         (
@@ -7348,6 +8030,7 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "R",
                         "split.j",
+                        "J",
                         "dtype(call.int)",
                         "1",
                         "1",
@@ -7358,13 +8041,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
+                        "causal",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="a2473a00952b",
+            digest="23ba140fa222",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -7650,7 +8334,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
                         " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
                         " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
                         " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"
@@ -7740,17 +8424,20 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + (estimate.part5 if given.q_scale else 0.0) + (estimate.part5 if given.k_scale else 0.0) + 1.0"
                 " * float(estimate.part1 * D) + 1.0 * float(min(estimate.part6 * D, estimate.part3)) + estimate.part7"
                 " + 1.0 * float(estimate.part1 * E * 4) + 1.0 * float(min(estimate.part6 * E, estimate.part4)) +"
-                " estimate.part7 + 1.0 * float(estimate.part8 * 4)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part14) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part15 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part15, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part38, estimate.part43,"
-                " (estimate.part44 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part33)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part42 * max(estimate.part14 / 4.0, fitted.nest_instruction_latency) + estimate.part37) +"
-                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part38 + estimate.part43 + estimate.part47)))"
+                " estimate.part7 + 1.0 * float(estimate.part8 * 4) + 1.0 * estimate.part9 + 1.0 * estimate.part10) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part18) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part19 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part19, 1.0), 0.0) + estimate.part9 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0) + estimate.part10 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * 4))) / rate.memory, estimate.part61, estimate.part69,"
+                " (estimate.part70 * (estimate.part72 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part49)) * 1.0 +"
+                " log2(float(estimate.part56)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part68 *"
+                " max(estimate.part18 / 4.0, fitted.nest_instruction_latency) + estimate.part60) +"
+                " max(estimate.part70 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part73) + fitted.nest_not_overlapped *"
+                " (estimate.part61 + estimate.part69 + estimate.part73)))"
             ),
             terms=(
                 ("aligned.do_staged", "True"),
@@ -8157,6 +8844,14 @@ DESCRIPTION = runtime.Description(
                 ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
                 ("stride2.partial_sum", "I if G * R > 1 else 0"),
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_2", "B * G * R * I if cdiv(J, epilogue1.columns) > 1 else 0"),
+                ("stride3.partial_sum_2", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_2", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if I > 1 else 0"),
+                ("stride4.partial_sum_3", "B * G * R * I if cdiv(J, epilogue2.columns) > 1 else 0"),
+                ("stride3.partial_sum_3", "G * R * I if B > 1 else 0"),
+                ("stride2.partial_sum_3", "I if G * R > 1 else 0"),
+                ("stride1.partial_sum_3", "1 if I > 1 else 0"),
                 ("aligned.q_aligned", "True"),
                 ("bytes.q_aligned", "1"),
                 ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -8321,6 +9016,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("aligned.partial_sum", "True"),
                 ("bytes.partial_sum", "4"),
+                ("aligned.partial_sum_2", "True"),
+                ("bytes.partial_sum_2", "4"),
+                ("aligned.partial_sum_3", "True"),
+                ("bytes.partial_sum_3", "4"),
                 ("invariance.follows_sizes", "True"),
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
@@ -8406,6 +9105,8 @@ DESCRIPTION = runtime.Description(
                     "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)",
                 ),
                 ("epilogue0.columns", "tile.j"),
+                ("epilogue1.columns", "tile.j"),
+                ("epilogue2.columns", "tile.j"),
                 ("estimate.gemm.tiles", "float(B * G * R * tiles(I, tile.i) * tiles(J, tile.j))"),
                 ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.d) / float(gpu.sms))"),
                 (
@@ -8639,7 +9340,7 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.gemm.computing + estimate.gemm.narrow)) / estimate.gemm.occupancy) *"
                         " (1.0 + 0.01 * max(estimate.gemm.registers - 255.0, 0.0)) + fitted.gemm_tile_cycles /"
                         " estimate.gemm.occupancy + float(tile.i * tile.j) *"
-                        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1 else 15.0 / rate.lanes + 0.0)"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.d > 1 else 16.0 / rate.lanes + 0.0)"
                     ),
                 ),
                 ("estimate.part0", "float(B) * float(G * R) * float(I) * float(D)"),
@@ -8651,160 +9352,307 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part6", "B * G * R * J"),
                 ("estimate.part7", "1.0 * float(estimate.part1 * 4)"),
                 ("estimate.part8", "cdiv(J, epilogue0.columns) * B * G * R * I"),
-                ("estimate.part9", "fit(G * R, 4096 // fit(I, 32))"),
-                ("estimate.part10", "fit(B, 4096 // (estimate.part9 * fit(I, 32)))"),
-                ("estimate.part11", "estimate.part10 * estimate.part9 * fit(I, 32)"),
-                ("estimate.part12", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part11)"),
-                ("estimate.part13", "estimate.part12 * estimate.part10 * estimate.part9 * fit(I, 32)"),
-                ("estimate.part14", "float(fit(8, estimate.part13 // 512))"),
-                ("estimate.part15", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
-                ("estimate.part16", "tiles(B, estimate.part10) * tiles(G * R, estimate.part9) * tiles(I, fit(I, 32))"),
-                ("estimate.part17", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part12))"),
-                ("estimate.part18", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
-                ("estimate.part19", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part9))"),
-                ("estimate.part20", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part10))"),
-                ("estimate.part21", "1.0 * estimate.part18 * estimate.part19 * estimate.part20"),
                 (
-                    "estimate.part22",
+                    "estimate.part9",
                     (
-                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
-                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part12))"
+                        "float(min(estimate.part1 * cdiv(J, epilogue1.columns), cdiv(J, epilogue1.columns) * B * G * R"
+                        " * I) * 4)"
                     ),
                 ),
-                ("estimate.part23", "fit(8, estimate.part13 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part24",
+                    "estimate.part10",
+                    (
+                        "float(min(estimate.part1 * cdiv(J, epilogue2.columns), cdiv(J, epilogue2.columns) * B * G * R"
+                        " * I) * 4)"
+                    ),
+                ),
+                ("estimate.part11", "fit(G * R, 4096 // fit(I, 32))"),
+                ("estimate.part12", "fit(B, 4096 // (estimate.part11 * fit(I, 32)))"),
+                ("estimate.part13", "estimate.part12 * estimate.part11 * fit(I, 32)"),
+                ("estimate.part14", "fit(cdiv(J, epilogue0.columns), 4096 // estimate.part13)"),
+                ("estimate.part15", "fit(cdiv(J, epilogue1.columns), 4096 // estimate.part13)"),
+                ("estimate.part16", "fit(cdiv(J, epilogue2.columns), 4096 // estimate.part13)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(estimate.part14 * estimate.part12 * estimate.part11 * fit(I, 32), estimate.part15 *"
+                        " estimate.part12 * estimate.part11 * fit(I, 32), estimate.part16 * estimate.part12 *"
+                        " estimate.part11 * fit(I, 32))"
+                    ),
+                ),
+                ("estimate.part18", "float(fit(8, estimate.part17 // 512))"),
+                ("estimate.part19", "float(min(estimate.part1 * cdiv(J, epilogue0.columns), estimate.part8) * 4)"),
+                ("estimate.part20", "tiles(B, estimate.part12) * tiles(G * R, estimate.part11) * tiles(I, fit(I, 32))"),
+                ("estimate.part21", "float(cdiv(cdiv(J, epilogue0.columns), estimate.part14))"),
+                ("estimate.part22", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, 32)))"),
+                ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part11))"),
+                ("estimate.part24", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part12))"),
+                ("estimate.part25", "1.0 * estimate.part22 * estimate.part23 * estimate.part24"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(max(cdiv(J, epilogue0.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue0.columns), 1), estimate.part14))"
+                    ),
+                ),
+                ("estimate.part27", "float(cdiv(cdiv(J, epilogue1.columns), estimate.part15))"),
+                (
+                    "estimate.part28",
+                    (
+                        "float(max(cdiv(J, epilogue1.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue1.columns), 1), estimate.part15))"
+                    ),
+                ),
+                ("estimate.part29", "float(cdiv(cdiv(J, epilogue2.columns), estimate.part16))"),
+                (
+                    "estimate.part30",
+                    (
+                        "float(max(cdiv(J, epilogue2.columns), 1)) /"
+                        " float(cdiv(max(cdiv(J, epilogue2.columns), 1), estimate.part16))"
+                    ),
+                ),
+                ("estimate.part31", "fit(8, estimate.part17 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part32",
                     (
                         "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " cdiv(J, epilogue0.columns))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part33",
                     (
-                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride3.partial,"
-                        " stride2.partial)"
+                        "gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
+                        " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, stride4.partial_sum_3,"
+                        " stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial, stride2.partial)"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part34",
                     (
-                        "max(0 if stride1.partial_sum == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
-                        " else estimate.part25 if estimate.part25 < 16 else 1, 1)"
+                        "max(0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                        " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
+                        " else estimate.part33 if estimate.part33 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part27", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part28", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part29", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part35", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part36", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part37", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part30",
+                    "estimate.part38",
                     (
-                        "max(min(min(estimate.part26 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part12),"
-                        " min(min(estimate.part26 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part10),"
-                        " min(min(estimate.part26 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part26 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+                        "max(min(min(estimate.part34 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part14),"
+                        " min(min(estimate.part34 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part37 < 16 else estimate.part37, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, fit(I, 32)))"
                     ),
                 ),
-                ("estimate.part31", "max(min(estimate.part30, estimate.part13 // estimate.part23), 1)"),
+                ("estimate.part39", "max(min(estimate.part38, estimate.part17 // estimate.part31), 1)"),
+                ("estimate.part40", "cdiv(fit(I, 32), min(estimate.part31, cdiv(fit(I, 32), estimate.part39)))"),
                 (
-                    "estimate.part32",
+                    "estimate.part41",
                     (
-                        "cdiv(fit(I, 32), min(estimate.part23, cdiv(fit(I, 32), estimate.part31))) *"
-                        " cdiv(estimate.part9, min(estimate.part9,"
-                        " cdiv(estimate.part23 * estimate.part31, fit(I, 32)))) *"
-                        " cdiv(estimate.part10, min(estimate.part10,"
-                        " cdiv(estimate.part23 * estimate.part31, estimate.part9 * fit(I, 32))))"
+                        "estimate.part40 * cdiv(estimate.part11,"
+                        " min(estimate.part11, cdiv(estimate.part31 * estimate.part39, fit(I, 32)))) *"
+                        " cdiv(estimate.part12, min(estimate.part12,"
+                        " cdiv(estimate.part31 * estimate.part39, estimate.part11 * fit(I, 32))))"
                     ),
                 ),
-                ("estimate.part33", "min(estimate.part12, cdiv(estimate.part23 * estimate.part31, estimate.part11))"),
-                ("estimate.part34", "float(estimate.part32 * cdiv(estimate.part12, estimate.part33))"),
+                ("estimate.part42", "min(estimate.part14, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part14, estimate.part42))"),
                 (
-                    "estimate.part35",
+                    "estimate.part44",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part32)) +"
-                        " (0.0 + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * estimate.part34 +"
-                        " estimate.part34 + fitted.nest_registers * estimate.part34)"
+                        "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2,"
+                        " cdiv(J, epilogue1.columns))"
                     ),
                 ),
-                ("estimate.part36", "min(min(estimate.part35, 255.0), rate.registers / float(estimate.part23))"),
+                ("estimate.part45", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, B)"),
                 (
-                    "estimate.part37",
+                    "estimate.part46",
+                    "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, G * R)",
+                ),
+                ("estimate.part47", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, I)"),
+                (
+                    "estimate.part48",
                     (
-                        "(0.0 + estimate.part17 * (0.0 + estimate.part21 * estimate.part22 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part22"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part20 *"
-                        " (estimate.part22 if estimate.part20 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part21 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part20 if stride3.partial == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride3.partial) else 1.0)"
-                        " if stride2.partial == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.partial) else 1.0)"
+                        "max(min(min(estimate.part34 if estimate.part44 < 16 else estimate.part44, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part15),"
+                        " min(min(estimate.part34 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(I, 32)))"
+                    ),
+                ),
+                ("estimate.part49", "min(estimate.part15, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part50", "float(estimate.part41 * cdiv(estimate.part15, estimate.part49))"),
+                (
+                    "estimate.part51",
+                    (
+                        "gcd(16, stride3.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3,"
+                        " cdiv(J, epilogue2.columns))"
+                    ),
+                ),
+                ("estimate.part52", "gcd(16, stride4.partial_sum_3, stride2.partial_sum_3, stride1.partial_sum_3, B)"),
+                (
+                    "estimate.part53",
+                    "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride1.partial_sum_3, G * R)",
+                ),
+                ("estimate.part54", "gcd(16, stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, I)"),
+                (
+                    "estimate.part55",
+                    (
+                        "max(min(min(estimate.part34 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride4.partial_sum_3 == 1 else 1, estimate.part16),"
+                        " min(min(estimate.part34 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride3.partial_sum_3 == 1 else 1, estimate.part12),"
+                        " min(min(estimate.part34 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride2.partial_sum_3 == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride1.partial_sum_3 == 1 else 1, fit(I, 32)))"
+                    ),
+                ),
+                ("estimate.part56", "min(estimate.part16, cdiv(estimate.part31 * estimate.part39, estimate.part13))"),
+                ("estimate.part57", "float(estimate.part41 * cdiv(estimate.part16, estimate.part56))"),
+                (
+                    "estimate.part58",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
+                        " max(max(0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + estimate.part43 + fitted.nest_registers * estimate.part43, 0.0 +"
+                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * estimate.part50 +"
+                        " estimate.part50 + fitted.nest_registers * estimate.part50), 0.0 +"
+                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) * estimate.part57 +"
+                        " estimate.part57 + fitted.nest_registers * estimate.part57)"
+                    ),
+                ),
+                ("estimate.part59", "min(min(estimate.part58, 255.0), rate.registers / float(estimate.part31))"),
+                (
+                    "estimate.part60",
+                    (
+                        "(0.0 + estimate.part21 * (0.0 + estimate.part25 * estimate.part26 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part26"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part26 if estimate.part24 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part27 *"
+                        " (0.0 + estimate.part25 * estimate.part28 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part28"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part28 if estimate.part24 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part29 *"
+                        " (0.0 + estimate.part25 * estimate.part30 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part30"
+                        " if stride4.partial_sum_3 == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part30 if estimate.part24 >= float(stride4.partial_sum_3) else 1.0)"
+                        " if stride3.partial_sum_3 == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial_sum_3) else 1.0)"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part24 if stride3.partial == 1 else 1.0), estimate.part23 *"
+                        " (estimate.part24 if estimate.part23 >= float(stride3.partial) else 1.0)"
+                        " if stride2.partial == 1 else 1.0), estimate.part22 *"
+                        " (estimate.part23 if estimate.part22 >= float(stride2.partial) else 1.0)"
                         " if stride1.partial == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part35 - estimate.part36) * float(estimate.part23) *"
-                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part12), 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part58 - estimate.part59) * float(estimate.part31) *"
+                        " float(max(cdiv(cdiv(J, epilogue0.columns), estimate.part14),"
+                        " cdiv(cdiv(J, epilogue1.columns), estimate.part15),"
+                        " cdiv(cdiv(J, epilogue2.columns), estimate.part16), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part38", "float(cdiv(estimate.part16, gpu.sms)) * estimate.part37 / rate.clock"),
-                ("estimate.part39", "gcd(16, stride3.partial, stride1.partial, G * R)"),
+                ("estimate.part61", "float(cdiv(estimate.part20, gpu.sms)) * estimate.part60 / rate.clock"),
+                ("estimate.part62", "fit(I, 32) * estimate.part11 * estimate.part12"),
+                ("estimate.part63", "gcd(16, stride3.partial, stride1.partial, G * R)"),
                 (
-                    "estimate.part40",
+                    "estimate.part64",
                     (
-                        "max(min(min(estimate.part26 if gcd(16, stride2.partial, stride1.partial, B) < 16"
+                        "max(min(min(estimate.part34 if gcd(16, stride2.partial, stride1.partial, B) < 16"
                         " else gcd(16, stride2.partial, stride1.partial, B), 16, 4) if stride3.partial == 1"
-                        " else 1, estimate.part10), min(min(estimate.part26 if estimate.part39 < 16"
-                        " else estimate.part39, 16, 4) if stride2.partial == 1 else 1, estimate.part9),"
-                        " min(min(estimate.part26 if gcd(16, stride3.partial, stride2.partial, I) < 16"
+                        " else 1, estimate.part12), min(min(estimate.part34 if estimate.part63 < 16"
+                        " else estimate.part63, 16, 4) if stride2.partial == 1 else 1, estimate.part11),"
+                        " min(min(estimate.part34 if gcd(16, stride3.partial, stride2.partial, I) < 16"
                         " else gcd(16, stride3.partial, stride2.partial, I), 16, 4) if stride1.partial == 1"
                         " else 1, fit(I, 32)))"
                     ),
                 ),
-                ("estimate.part41", "min(estimate.part12, cdiv(gpu.warp_size * estimate.part31, estimate.part11))"),
+                ("estimate.part65", "min(estimate.part14, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
+                ("estimate.part66", "min(estimate.part15, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
+                ("estimate.part67", "min(estimate.part16, cdiv(gpu.warp_size * estimate.part39, estimate.part13))"),
                 (
-                    "estimate.part42",
+                    "estimate.part68",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part17 *"
-                        " (fitted.nest_issue * float(estimate.part32 * cdiv(estimate.part12, estimate.part33) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part32 *"
-                        " cdiv(estimate.part12, estimate.part33), estimate.part30)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, cdiv(fit(I, 32) * estimate.part9 * estimate.part10,"
-                        " estimate.part23)) == estimate.part31"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32))) / 1.0) +"
-                        " (0.0 + float(estimate.part32) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
-                        " (fitted.nest_across_warps if estimate.part33 > estimate.part41 else 0.0)) * 1.0) + 0.0))"
+                        "fitted.nest_prologue + (0.0 + estimate.part21 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part14, estimate.part42) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part14, estimate.part42), estimate.part38)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part27 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part15, estimate.part49) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part15, estimate.part49), estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(estimate.part62 * estimate.part15, estimate.part31)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part50)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part29 *"
+                        " (fitted.nest_issue * float(estimate.part41 * cdiv(estimate.part16, estimate.part56) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part16, estimate.part56), estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part62 * estimate.part16, estimate.part31)) =="
+                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted * estimate.part57)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 * 6 + estimate.part41 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part41, estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, cdiv(estimate.part62, estimate.part31)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+                        " (0.0 + float(estimate.part41) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part65 else 0.0)) * 1.0 +"
+                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part66)) +"
+                        " (fitted.nest_across_warps if estimate.part49 > estimate.part66 else 0.0)) * 1.0 +"
+                        " float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part67)) +"
+                        " (fitted.nest_across_warps if estimate.part56 > estimate.part67 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part69",
                     (
-                        "float(cdiv(estimate.part16, gpu.sms) * estimate.part23) * estimate.part42 / rate.lanes /"
+                        "float(cdiv(estimate.part20, gpu.sms) * estimate.part31) * estimate.part68 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part70",
                     (
-                        "max(float(cdiv(estimate.part16, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part36, rate.threads) / float(estimate.part23),"
-                        " float(gpu.shared_bytes) / max(max(0.0 * (0.0 + estimate.part21 * estimate.part22 * 4.0),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part20, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part59, rate.threads) / float(estimate.part31),"
+                        " float(gpu.shared_bytes) / max(max(max(max(0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part26 * 4.0), 0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part28 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part25 * estimate.part30 * 4.0)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part46", "0.0 + estimate.part17 * (1.0 / estimate.part45) + 1.0 * (0.0 / estimate.part45)"),
-                ("estimate.part47", "float(estimate.part16) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part72",
+                    (
+                        "0.0 + estimate.part21 * (1.0 / estimate.part71) + estimate.part27 * (1.0 / estimate.part71) +"
+                        " estimate.part29 * (1.0 / estimate.part71) + 1.0 * (0.0 / estimate.part71)"
+                    ),
+                ),
+                ("estimate.part73", "float(estimate.part20) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
@@ -8948,6 +9796,18 @@ DESCRIPTION = runtime.Description(
                     otherwise="v",
                 ),
                 runtime.Tensor("partial_sum", "f32", ("cdiv(J, epilogue0.columns)", "B", "G * R", "I"), role="scratch"),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("cdiv(J, epilogue1.columns)", "B", "G * R", "I"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "partial_sum_3",
+                    "f32",
+                    ("cdiv(J, epilogue2.columns)", "B", "G * R", "I"),
+                    role="scratch",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -9276,7 +10136,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "q_scale", "k_scale", "do_staged",
-                        "partial_sum",
+                        "partial_sum", "partial_sum_2", "partial_sum_3",
                     ),
                     scalars=("scale",),
                     values=(
@@ -9418,14 +10278,24 @@ DESCRIPTION = runtime.Description(
                         " tiles(G * R, fit(G * R, 4096 // fit(I, 32))) * tiles(I, fit(I, 32))"
                     ),
                     warps=(
-                        "fit(8, fit(cdiv(J, epilogue0.columns), 4096 //"
+                        "fit(8, max(fit(cdiv(J, epilogue0.columns), 4096 //"
                         " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                         " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                         " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
-                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32) // 512)"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
+                        " fit(cdiv(J, epilogue1.columns), 4096 //"
+                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32),"
+                        " fit(cdiv(J, epilogue2.columns), 4096 //"
+                        " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                        " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)) // 512)"
                     ),
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("partial", "partial_sum"),
+                    tensors=("partial", "partial_sum", "partial_sum_2", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "tiles(I, fit(I, 32))",
@@ -9433,6 +10303,8 @@ DESCRIPTION = runtime.Description(
                         "G",
                         "I",
                         "epilogue0.columns",
+                        "epilogue1.columns",
+                        "epilogue2.columns",
                         "B",
                         "R",
                         "J",
@@ -9441,16 +10313,36 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, 4096 // fit(I, 32))",
                         "fit(I, 32)",
                         (
-                            "0 if stride1.partial_sum == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
+                            "0 if stride1.partial_sum == 1 and stride1.partial_sum_2 == 1"
+                            " and stride1.partial_sum_3 == 1 and stride1.partial == 1 and I > 0 and I % 2 == 1"
                             " else gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride3.partial, stride2.partial)"
-                            " if gcd(16, I, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum,"
-                            " stride3.partial, stride2.partial) < 16 else 1"
+                            " stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                            " stride4.partial_sum_3, stride3.partial_sum_3, stride2.partial_sum_3, stride3.partial,"
+                            " stride2.partial) if gcd(16, I, stride4.partial_sum, stride3.partial_sum,"
+                            " stride2.partial_sum, stride4.partial_sum_2, stride3.partial_sum_2,"
+                            " stride2.partial_sum_2, stride4.partial_sum_3, stride3.partial_sum_3,"
+                            " stride2.partial_sum_3, stride3.partial, stride2.partial) < 16 else 1"
                         ),
                         "divides(fit(I, 32), I)",
                         "config.overlap",
+                        "causal",
+                        (
+                            "0 if stride1.partial == 1 and I > 0 and I % 2 == 1"
+                            " else gcd(16, I, stride3.partial, stride2.partial)"
+                            " if gcd(16, I, stride3.partial, stride2.partial) < 16 else 1"
+                        ),
                         (
                             "fit(cdiv(J, epilogue0.columns), 4096 //"
+                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
+                        ),
+                        (
+                            "fit(cdiv(J, epilogue1.columns), 4096 //"
+                            " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
+                            " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
+                        ),
+                        (
+                            "fit(cdiv(J, epilogue2.columns), 4096 //"
                             " (fit(B, 4096 // (fit(G * R, 4096 // fit(I, 32)) * fit(I, 32))) *"
                             " fit(G * R, 4096 // fit(I, 32)) * fit(I, 32)))"
                         ),

@@ -595,7 +595,7 @@ def fp8_attention_forward_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        if HAS_V_SCALE:
+        if HAS_V_SCALE and HAS_V_SCALE:
             mask = h_mask & (pid_i == 0) & (pid_e == 0)
             kl.prefetch(v_scale_ptr + b * v_scale_stride_0 + h // R * v_scale_stride_1, mask)
     kl.pdl_wait(OVERLAP)
@@ -2318,7 +2318,7 @@ def fp8_attention_forward_looped(
     i_mask = i < I
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
-    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
 
     # let s = scale * (q_scale[b, h // R] ?? 1.0) * (k_scale[b, h // R] ?? 1.0) * sum(d: q[b, h, i, d] * k[b, h // R, j,
     # d])
@@ -2358,8 +2358,11 @@ def fp8_attention_forward_looped(
         # R, j, d])
         s = k_scale_or_scale * total
         score = tl.where(j_mask & c, s, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 3, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         row_sum_acc = row_sum_acc * rescale + p
+    greatest_2 = kl.max(row_max_2, 3, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest_2)
+    row_sum_acc *= rescale_2
     row_sum = tl.sum(row_sum_acc, 3, keep_dims=True)
 
     # o[b, h, i, e] = t * (v_scale[b, h // R] ?? 1.0)
@@ -2372,7 +2375,7 @@ def fp8_attention_forward_looped(
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), float("-inf"), tl.float32)
         for j_start in range(0, J, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
             j_mask = j < J
@@ -2409,8 +2412,11 @@ def fp8_attention_forward_looped(
             # // R, j, d])
             s = k_scale_or_scale * total
             score = tl.where(j_mask & c, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 3, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             weighted_acc = weighted_acc * rescale + tl.where(j_mask & c, p * v, 0.0)
+        greatest = kl.max(row_max, 3, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        weighted_acc *= rescale
         weighted = tl.sum(weighted_acc, 3, keep_dims=True)
 
         # let t = attend(j if c: s, v[b, h // R, j, e])
@@ -2430,8 +2436,8 @@ def fp8_attention_forward_looped(
 
     # saved_lse[b, h, i] = logsumexp(j if c: s)
     saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
-    saved_lse = kl.finite_or_zero(row_max_2) + tl.log(row_sum)
+    saved_lse = kl.finite_or_zero(greatest_2) + tl.log(row_sum)
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention_forward, DESCRIPTION, digest="cd26fa1e4ca3")
+KERNEL = runtime.Kernel(fp8_attention_forward, DESCRIPTION, digest="7a57b70d9832")

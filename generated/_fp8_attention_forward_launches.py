@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention_forward",
-    digest="cd26fa1e4ca3",
+    digest="7a57b70d9832",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "D", "J", "E"),
         tensors=(
@@ -34,7 +34,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="7ffef48ce7da",
+            digest="54a438a59f2a",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -68,9 +68,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -1146,7 +1148,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1867,7 +1869,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
+                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2551,7 +2562,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="e92a882996d1",
+            digest="35f96aef63d0",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -2565,14 +2576,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                         " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                         " if (stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
@@ -2588,21 +2599,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -2617,21 +2628,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -2754,9 +2765,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -4084,7 +4097,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
@@ -4742,14 +4755,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                         " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                         " if (stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
@@ -4765,21 +4778,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -4794,21 +4807,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -5010,7 +5023,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
+                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -6071,7 +6093,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="656dc4404da0",
+            digest="7e0875da1464",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(

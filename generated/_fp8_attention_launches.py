@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention",
-    digest="feb8caca4c32",
+    digest="25f4588650e0",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "D", "J", "E"),
         tensors=(
@@ -56,7 +56,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f25e9bcc473d",
+            digest="c2791dbf2a5b",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -90,9 +90,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -961,7 +963,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1630,7 +1632,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
+                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2333,7 +2344,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="255844211d8b",
+            digest="2acdcf189e5a",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -2347,14 +2358,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                         " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                         " if (stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
@@ -2370,21 +2381,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -2399,21 +2410,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -2536,9 +2547,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -3658,7 +3671,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
@@ -4272,14 +4285,14 @@ DESCRIPTION = runtime.Description(
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                         " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
                         " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                         " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                         " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                        " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                         " if (stride4.v == stride1.v * G * J * E or B == 1)"
                         " and (stride3.v == stride1.v * J * E or G == 1)"
                         " and (stride2.v == stride1.v * E or J == 1)"
@@ -4295,21 +4308,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -4324,21 +4337,21 @@ DESCRIPTION = runtime.Description(
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E) else 'tiled'"
                             " if not ((stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
                             " and (stride4.v_copy == stride1.v_copy * G * J * E or B == 1)"
                             " and (stride3.v_copy == stride1.v_copy * J * E or G == 1)"
                             " and (stride2.v_copy == stride1.v_copy * E or J == 1)"
-                            " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * E - 1)), E)) else 'flat'"
                             " if (stride4.v == stride1.v * G * J * E or B == 1)"
                             " and (stride3.v == stride1.v * J * E or G == 1)"
                             " and (stride2.v == stride1.v * E or J == 1)"
@@ -4532,7 +4545,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and tiles(B, 1) * tiles(G, 1) % 8 > 0"
+                        " and float(tiles(B, 1) * tiles(G, 1) * stream.columns * stream.key_bytes) <= rate.l2_bytes"
+                        " else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -5611,7 +5633,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="c067eadf2ae8",
+            digest="6f831f05f7fe",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(

@@ -2493,8 +2493,8 @@ def gated_delta_rule_backward_checkpointed_chunks_chunks(
         # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
         tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1, (product + total_2) * tl.exp(g), t_mask)
     if HAS_DG:
-        probe += tl.sum(tl.where(t_mask, total_2, 0.0), 1, keep_dims=True)
-        probe += tl.sum(tl.where(t_mask, product + total_2, 0.0), 1, keep_dims=True)
+        probe += tl.where(t_mask, total_2, 0.0)
+        probe += tl.where(t_mask, product + total_2, 0.0)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t2)
         tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
@@ -2536,11 +2536,12 @@ def gated_delta_rule_backward_checkpointed_chunks_chunks_2(
     """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
     Writes dg, dbeta, readout_5, readout_6."""
     LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
     pid = tl.program_id(0).to(INT)
     slot = pid // h_tiles
     h = pid % h_tiles
-    d_2 = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
-    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d_3 = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask_3 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
     e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
     e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     kl.pdl_wait(OVERLAP)
@@ -2596,14 +2597,17 @@ def gated_delta_rule_backward_checkpointed_chunks_chunks_2(
     values_slot = hopper.tiles(values, 0)
     hopper.wait_full(keys, 0, True)
     keys_slot_2 = hopper.tiles(keys, 0)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t_2 = cu + steps
+    t_mask_2 = steps < cu_next - cu
     k_2 = keys_slot_2[0].load(LAYOUT)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-    total_2 = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(d_mask_3, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
     q_2 = keys_slot_2[1].load(LAYOUT)
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-    total_3 = tl.sum(tl.where(d_mask_2, q_2.to(tl.float32) * q_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_3 = tl.sum(tl.where(d_mask_3, q_2.to(tl.float32) * q_2.to(tl.float32), 0.0), 1, keep_dims=True)
     dchange = values_slot[2].load(LAYOUT)
     t2 = values_slot[0].load(LAYOUT)
 
@@ -2681,20 +2685,23 @@ def gated_delta_rule_backward_checkpointed_chunks_chunks_2(
         read_2 = kl.wgmma_now(scores_2, keys_slot[0], entering_3 * from_start, LAYOUT)
         scores_wgmma_now = kl.wgmma_now(scores_3, keys_slot[1], entering * from_start_2, LAYOUT)
         read_3 = kl.wgmma_now(scores_4, keys_slot[0], scores_wgmma_now, LAYOUT)
-        d = first_2 + hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
-        d_mask = d < D
-        readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+        d = first_2 + hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+        readout_5_ptrs = readout_5_ptr + t_2 * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
         readout_5 = read * tl.exp(g) + total_5 * (t11 * beta) * k.to(tl.float32)
-        tl.store(readout_5_ptrs, readout_5.to(T_OR_F32), t_mask & d_mask)
-        probe += tl.sum(tl.where(t_mask & d_mask, readout_5, 0.0), 1, keep_dims=True)
-        readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
+        readout_5_out = readout_5.to(T_OR_F32)
+        d_mask = d < D
+        tl.store(readout_5_ptrs, gl.convert_layout(readout_5_out, BY_ROWS), t_mask_2 & d_mask)
+        d_2 = first_2 + hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+        d_mask_2 = d_2 < D
+        probe += tl.sum(tl.where(t_mask & d_mask_2, readout_5, 0.0), 1, keep_dims=True)
+        readout_6_ptrs = readout_6_ptr + t_2 * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
         readout_6 = read_3 * beta + total_6 * (scale * t7 * beta) * q.to(tl.float32)
         readout_6_out = (readout_6 + read_2 * (tl.exp(g) * beta * -1.0)).to(T_OR_F32)
-        tl.store(readout_6_ptrs, readout_6_out, t_mask & d_mask)
-        read_term = tl.where(t_mask & d_mask, readout_6 + read_2 * (tl.exp(g) * beta * -1.0), 0.0)
+        tl.store(readout_6_ptrs, gl.convert_layout(readout_6_out, BY_ROWS), t_mask_2 & d_mask)
+        read_term = tl.where(t_mask & d_mask_2, readout_6 + read_2 * (tl.exp(g) * beta * -1.0), 0.0)
         probe += tl.sum(read_term, 1, keep_dims=True)
         read_term = read * (scale * t7) * q.to(tl.float32) + read_2 * (beta * t11 * -1.0) * k.to(tl.float32)
-        total = tl.sum(tl.where(d_mask, read_term, 0.0), 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask_2, read_term, 0.0), 1, keep_dims=True)
         total_2 += total
         if SLOTS < BLOCK_D // BLOCK_D and block + SLOTS < BLOCK_D // BLOCK_D:
             hopper.synchronise()
@@ -2717,8 +2724,8 @@ def gated_delta_rule_backward_checkpointed_chunks_chunks_2(
         # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
         tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1, (product + total_2) * tl.exp(g), t_mask)
     if HAS_DG:
-        probe += tl.sum(tl.where(t_mask, total_2, 0.0), 1, keep_dims=True)
-        probe += tl.sum(tl.where(t_mask, product + total_2, 0.0), 1, keep_dims=True)
+        probe += tl.where(t_mask, total_2, 0.0)
+        probe += tl.where(t_mask, product + total_2, 0.0)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t2)
         tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
@@ -2972,8 +2979,9 @@ def gated_delta_rule_backward_checkpointed_chunks_redo(
                 dold = t3 - t4 * key
 
                 # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
-                mask_sum = tl.sum(tl.where(d_mask & e_mask, dold * s, 0.0), 1, keep_dims=True)
-                total = tl.sum(mask_sum, 0, keep_dims=True)
+                dold_term = tl.where(d_mask & e_mask, dold * s, 0.0)
+                total = tl.sum(tl.sum(dold_term, 1, keep_dims=True), 0, keep_dims=True)
+                total = kl.at_once(total, dold_term, tl.sum)
 
                 # dbeta[t, h] = sum(e: dchange * t2)
                 total_2 = tl.sum(tl.where(e_mask, dchange * t2, 0.0), 1, keep_dims=True)
@@ -3012,8 +3020,9 @@ def gated_delta_rule_backward_dq_tokens_row(
     g2_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
-    OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dq: tl.constexpr, normalise: tl.constexpr, D_SECTORS: tl.constexpr,
+    want_dk: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -3029,11 +3038,14 @@ def gated_delta_rule_backward_dq_tokens_row(
     r_mask = (r < R) | EVEN_R
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
 
@@ -3105,10 +3117,10 @@ def gated_delta_rule_backward_dq_tokens(
     readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     g2_tiles, G, D, R, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -3119,11 +3131,14 @@ def gated_delta_rule_backward_dq_tokens(
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
     g2_mask = g2 < G
     if OVERLAP == "prefetch":
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
@@ -3249,6 +3264,197 @@ def gated_delta_rule_backward_dq_tokens(
             dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
             dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
             tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_dq_segments_segments(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    b_tiles, G, D, R, B, N,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_R: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
+    g2_mask = g2 < G
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DQ:
+                    # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    dq_mask = t_mask & g2_mask & d_mask & b_mask
+                    tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+                if HAS_DK:
+                    # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    dk_mask = t_mask & g2_mask & d_mask & b_mask
+                    tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_mask_2 = t_mask & g2_mask & d_mask_2 & b_mask
+            q_2 = tl.load(q_ptrs_2, q_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_mask_2 = t_mask & g2_mask & d_mask_2 & b_mask
+            k_2 = tl.load(k_ptrs_2, k_mask_2, eviction_policy=EVICT).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+            readout_5_offset = t * readout_5_stride_0
+            readout_6_offset = t * readout_6_stride_0
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_5_ptrs = (
+                    readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                    + d_2 * readout_5_stride_2
+                )
+                readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & b_mask).to(tl.float32)
+                readout_6_ptrs = (
+                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                    + d_2 * readout_6_stride_2
+                )
+                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & b_mask).to(tl.float32)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_5, t5_acc_2)
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                dkey_acc_2 = tl.where(r_mask, dkey_acc_2 + readout_6, dkey_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            dkey_2 = tl.sum(dkey_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B), tl.float32)
+            for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+                q_mask = t_mask & g2_mask & d_mask & b_mask
+                q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+                k_mask = t_mask & g2_mask & d_mask & b_mask
+                k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_5_ptrs = (
+                        readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                        + d * readout_5_stride_2
+                    )
+                    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & b_mask).to(tl.float32)
+                    readout_6_ptrs = (
+                        readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                        + d * readout_6_stride_2
+                    )
+                    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask & b_mask).to(tl.float32)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc = tl.where(r_mask, dkey_acc + readout_6, dkey_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
+                dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+            total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k_2))
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = (dquery * t6 if normalise else dquery) + -t8
+                dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk = tl.where(b < B, (dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2, 0.0)
+                tl.store(dk_ptrs, dk.to(T), t_mask & g2_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -3385,7 +3591,7 @@ def gated_delta_rule_backward_dq_looped(
     readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     t_part_tiles, b_tiles, G, D, R, B, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
     T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, BLOCK_R: tl.constexpr,
     normalise: tl.constexpr,
 ):
@@ -3406,7 +3612,7 @@ def gated_delta_rule_backward_dq_looped(
         cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
             d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -3431,7 +3637,7 @@ def gated_delta_rule_backward_dq_looped(
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -3602,9 +3808,9 @@ def gated_delta_rule_backward_s_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3652,9 +3858,9 @@ def gated_delta_rule_backward_s_loop(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3669,9 +3875,9 @@ def gated_delta_rule_backward_s_loop(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3685,9 +3891,9 @@ def gated_delta_rule_backward_s_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3696,6 +3902,252 @@ def gated_delta_rule_backward_s_loop(
         )
         tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask & s_checkpoints_index_test)
         s = s_next
+
+
+@gluon.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_s_loop_hopper(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
+    e_tiles, h_tiles, E, D, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    EVEN_E: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, normalise: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    s_checkpoints."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_E, 0, LANES, WARPS)
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = (e < E) | EVEN_E
+    d = hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = (d < D) | EVEN_D
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_E), LAYOUT)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = (e_2 < E) | EVEN_E
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    g_ahead = tl.load(g_ptr + t_3 * g_stride_0 + h * g_stride_1, t_mask_2, other=0.0)
+    beta_ahead = tl.load(beta_ptr + t_3 * beta_stride_0 + h * beta_stride_1, t_mask_2, other=0.0)
+    v_ptrs_2 = v_ptr + t_3 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+    v_ahead = tl.load(v_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = (d_2 < D) | EVEN_D
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    s_checkpoints_offset = d * s_checkpoints_stride_2
+    s_checkpoints_offset_2 = e * s_checkpoints_stride_3
+    for chunk in range(0, tiles):
+        vector_steps = hopper.share_steps(tl.exp(g_ahead), BLOCK_T)
+        beta_2 = beta_ahead.to(tl.float32)
+        beta_steps = hopper.share_steps(beta_2, BLOCK_T)
+        v_2 = v_ahead.to(tl.float32)
+        v_steps = hopper.share_steps(v_2, BLOCK_T)
+        k = k_ahead.to(tl.float32)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total_2 = tl.sum(tl.where(d_mask_2, k * k, 0.0), 1, keep_dims=True)
+        t10 = tl.rsqrt(total_2 + 1e-06)
+
+        # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+        key_2 = k * t10 if normalise else k
+        key_steps = hopper.share_steps(key_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        g_ahead = tl.load(g_ptr + t_2 * g_stride_0 + h * g_stride_1, t_mask, other=0.0)
+        beta_ahead = tl.load(beta_ptr + t_2 * beta_stride_0 + h * beta_stride_1, t_mask, other=0.0)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+        v_ahead = tl.load(v_ptrs, t_mask & e_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                beta = hopper.load_step(beta_steps, at, 1, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 1, LAYOUT)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, at, 0, LAYOUT)
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                t2 = v - total
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                t = tl.cast(first + at, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                beta = hopper.load_step(beta_steps, step, 1, LAYOUT)
+                v = hopper.load_step(v_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 1, LAYOUT)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, step, 0, LAYOUT)
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                t2 = v - total
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                t = tl.cast(first + step, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -3707,7 +4159,7 @@ def gated_delta_rule_backward_s_stepwise(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_copies_2_stride_0, s_copies_2_stride_1, s_copies_2_stride_2, s_copies_2_stride_3, s_copies_2_stride_4,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
-    e_tiles, h_tiles, D, N, B,
+    e_tiles, h_tiles, D, E, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, R: tl.constexpr,
     normalise: tl.constexpr,
 ):
@@ -3744,9 +4196,9 @@ def gated_delta_rule_backward_s_stepwise(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3843,9 +4295,9 @@ def gated_delta_rule_backward_s_stepwise(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3856,9 +4308,9 @@ def gated_delta_rule_backward_s_stepwise(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3870,9 +4322,9 @@ def gated_delta_rule_backward_s_stepwise(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3977,9 +4429,9 @@ def gated_delta_rule_backward_checkpointed_loop(
     chunk_length = (
         tl.cast(1, INT)
         << tl.where(
-            N >> 11 >= B + 1 - 1, 6,
+            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
             tl.where(
-                N >> 9 >= B + 1 - 1, 5,
+                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                 tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
             )
         )
@@ -3989,9 +4441,9 @@ def gated_delta_rule_backward_checkpointed_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -4009,9 +4461,9 @@ def gated_delta_rule_backward_checkpointed_loop(
         s_checkpoints_index = (
             first - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -4026,9 +4478,9 @@ def gated_delta_rule_backward_checkpointed_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4083,9 +4535,9 @@ def gated_delta_rule_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -4103,9 +4555,9 @@ def gated_delta_rule_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4140,9 +4592,9 @@ def gated_delta_rule_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -4157,9 +4609,9 @@ def gated_delta_rule_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4246,7 +4698,7 @@ def gated_delta_rule_backward_dg_tokens_row_flat(
     g_stride_0, g_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0,
     readout_3_stride_1, readout_4_stride_0, readout_4_stride_1,
     B, N,
-    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dg: tl.constexpr,
     T_H_SECTORS: tl.constexpr, G: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H: tl.constexpr,
     PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr,
     U: tl.constexpr,
@@ -4258,9 +4710,10 @@ def gated_delta_rule_backward_dg_tokens_row_flat(
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
             kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
-            t_h_sector = pid_t_h * BLOCK_T_H + tl.arange(0, T_H_SECTORS).to(INT) * 16
-            g_mask = t_h_sector < kl.multiple_of(N * (G * R), ALIGN)
-            kl.prefetch(g_ptr + t_h_sector * g_stride_1, g_mask)
+            if want_dg:
+                t_h_sector = pid_t_h * BLOCK_T_H + tl.arange(0, T_H_SECTORS).to(INT) * 16
+                g_mask = t_h_sector < kl.multiple_of(N * (G * R), ALIGN)
+                kl.prefetch(g_ptr + t_h_sector * g_stride_1, g_mask)
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     t_h_test = (t_h < kl.multiple_of(N * (G * R), ALIGN)) | EVEN_T_H
@@ -4298,8 +4751,9 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     g2_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
-    OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dq: tl.constexpr, normalise: tl.constexpr, D_SECTORS: tl.constexpr,
+    want_dk: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dq, dk."""
@@ -4316,11 +4770,14 @@ def gated_delta_rule_backward_dg_tokens_row_flat_2(
     r_mask = (r < R) | EVEN_R
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
 
@@ -4392,10 +4849,10 @@ def gated_delta_rule_backward_dg_tokens_flat(
     readout_stride_0, readout_stride_1, readout_stride_2,
     readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
     g2_tiles, G, D, R, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -4406,11 +4863,14 @@ def gated_delta_rule_backward_dg_tokens_flat(
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
     g2_mask = g2 < G
     if OVERLAP == "prefetch":
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
@@ -4534,6 +4994,819 @@ def gated_delta_rule_backward_dg_tokens_flat(
             dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
             dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
             tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_dg_tokens_row(
+    g_ptr, cu_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr,
+    g_stride_0, g_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0,
+    readout_3_stride_1, readout_4_stride_0, readout_4_stride_1,
+    h_tiles, G, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dg: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, H_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_H: tl.constexpr,
+    PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr,
+    U: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = t < N
+    pid_h = pid % h_tiles
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
+            if want_dg:
+                h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+                g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h_sector * g_stride_1
+                kl.prefetch(g_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    h_shift = t * readout_3_stride_0
+    h_lanes = tl.arange(0, BLOCK_H).to(INT)[None, :]
+    readout_3_ptrs = (
+        readout_3_ptr + (kl.multiple_of(h_shift, ROW_ALIGN) + pid_h * BLOCK_H * readout_3_stride_1)
+        + h_lanes * readout_3_stride_1
+    )
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_test = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    h_shift = h_shift % PEEL
+    _, h_tile = kl.peel(h_test, pid_h * BLOCK_H, h_lanes, h_shift, kl.multiple_of(G * R, ALIGN), PEEL)
+    readout_3 = kl.load_row(readout_3_ptrs, t_mask & (t < cu), h_tile, "")
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g_ptrs = g_ptr + (kl.multiple_of(t * g_stride_0, ROW_ALIGN) + pid_h * BLOCK_H * g_stride_1) + h_lanes * g_stride_1
+    g = kl.load_row(g_ptrs, t_mask & (t < cu), h_tile, EVICT)
+    readout_4_ptrs = (
+        readout_4_ptr + (kl.multiple_of(t * readout_4_stride_0, ROW_ALIGN) + pid_h * BLOCK_H * readout_4_stride_1)
+        + h_lanes * readout_4_stride_1
+    )
+    readout_4 = kl.load_row(readout_4_ptrs, t_mask & (t < cu), h_tile, "")
+    if HAS_DG:
+        # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+        dg_ptrs = (
+            dg_ptr + (kl.multiple_of(t * dg_stride_0, ROW_ALIGN) + pid_h * BLOCK_H * dg_stride_1)
+            + h_lanes * dg_stride_1
+        )
+        dg = tl.where(t < cu, readout_3 * tl.exp(g), 0.0)
+        kl.store_row(dg_ptrs, dg, t_mask, h_tile, EVICT_STORES)
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t2)
+        dbeta_ptrs = (
+            dbeta_ptr + (kl.multiple_of(t * dbeta_stride_0, ROW_ALIGN) + pid_h * BLOCK_H * dbeta_stride_1)
+            + h_lanes * dbeta_stride_1
+        )
+        dbeta_out = tl.where(t < cu, readout_4, 0.0).to(U)
+        kl.store_row(dbeta_ptrs, dbeta_out, t_mask, h_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_dg_tokens_row_2(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_ptr, readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    g2_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dq: tl.constexpr, normalise: tl.constexpr, D_SECTORS: tl.constexpr,
+    want_dk: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // g2_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g2 = pid % g2_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let h2 = g2 * R + r
+    h2 = g2 * R + r
+    readout_ptrs = (
+        readout_ptr + kl.multiple_of(t * readout_stride_0 + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+    )
+    readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+    q_mask = t_mask & g2_mask & d_mask & (t < cu)
+    q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+    readout_2_ptrs = (
+        readout_2_ptr + kl.multiple_of(t * readout_2_stride_0 + h2 * readout_2_stride_1, ALIGN) + d * readout_2_stride_2
+    )
+    readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+    # let key2 = k[t, g2, d] * t11
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+    k_mask = t_mask & g2_mask & d_mask & (t < cu)
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+    t5, dkey = kl.sum_both(tl.where(r_mask, readout, 0.0), tl.where(r_mask, readout_2, 0.0), 2)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
+
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    total_3, total_4 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+
+    # let dquery = t5 * scale
+    dquery = t5 * scale
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    t8 = 0.5 * (total_3 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+    t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
+    if HAS_DQ:
+        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+        dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+        tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK:
+        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+        dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+        tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_dg_tokens(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_ptr, readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    g2_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // g2_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g2 = pid % g2_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    if OVERLAP == "prefetch":
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    readout_offset = t * readout_stride_0
+    readout_2_offset = t * readout_2_stride_0
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_2_ptrs = (
+                readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                + d * readout_2_stride_2
+            )
+            readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_3 + 1e-06)
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q_mask = t_mask & g2_mask & d_mask & (t < cu)
+        q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k_mask = t_mask & g2_mask & d_mask & (t < cu)
+        k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN) + d * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_2_ptrs = (
+                readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                + d * readout_2_stride_2
+            )
+            readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+        # let dquery = t5 * scale
+        dquery = t5 * scale
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
+        if HAS_DQ:
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+            tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+            tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_dg_segments_segments(
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr, readout_ptr,
+    readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0, readout_3_stride_1,
+    readout_4_stride_0, readout_4_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    G, R, D, B, N,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr,
+    ALIGN_2: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_G2: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_R: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dg, dbeta, dq, dk."""
+    pid_b = tl.program_id(0).to(INT)
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for h_start in range(0, kl.multiple_of(G * R, ALIGN), BLOCK_H):
+            h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, None, None, :]
+            h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+            for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DG:
+                    # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                    dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN_2) + h * dg_stride_1
+                    tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & b_mask & h_mask, eviction_policy=EVICT_STORES)
+                if HAS_DBETA:
+                    # dbeta[t, h] = sum(e: dchange * t2)
+                    dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN_2) + h * dbeta_stride_1
+                    tl.store(
+                        dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & b_mask & h_mask,
+                        eviction_policy=EVICT_STORES
+                    )
+        for g2_start in range(0, G, BLOCK_G2):
+            g2 = g2_start + tl.arange(0, BLOCK_G2).to(INT)[:, None, None, None, None]
+            g2_mask = g2 < G
+            for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+                for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                    t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
+                    t_mask = t < t_hi
+                    if HAS_DQ:
+                        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                        dq_mask = g2_mask & t_mask & b_mask & d_mask
+                        tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+                    if HAS_DK:
+                        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                        dk_mask = g2_mask & t_mask & b_mask & d_mask
+                        tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for h_start in range(0, kl.multiple_of(G * R, ALIGN), BLOCK_H):
+        h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, None, None, :]
+        h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
+            t_mask = t < t_hi
+            readout_3_ptrs = readout_3_ptr + kl.multiple_of(t * readout_3_stride_0, ALIGN) + h * readout_3_stride_1
+            readout_3 = tl.load(readout_3_ptrs, t_mask & b_mask & h_mask)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h * g_stride_1
+            g = tl.load(g_ptrs, t_mask & b_mask & h_mask)
+            readout_4_ptrs = readout_4_ptr + kl.multiple_of(t * readout_4_stride_0, ALIGN) + h * readout_4_stride_1
+            readout_4 = tl.load(readout_4_ptrs, t_mask & b_mask & h_mask)
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h * dg_stride_1
+                dg = tl.where(b < B, readout_3 * tl.exp(g), 0.0)
+                tl.store(dg_ptrs, dg, t_mask & b_mask & h_mask, eviction_policy=EVICT_STORES)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN) + h * dbeta_stride_1
+                dbeta_out = tl.where(b < B, readout_4, 0.0).to(U)
+                tl.store(dbeta_ptrs, dbeta_out, t_mask & b_mask & h_mask, eviction_policy=EVICT_STORES)
+    for g2_start in range(0, G, BLOCK_G2):
+        g2 = g2_start + tl.arange(0, BLOCK_G2).to(INT)[:, None, None, None, None]
+        g2_mask = g2 < G
+        for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
+            d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in range(0, t_longest, BLOCK_T):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None, None]
+                t_mask = t < t_hi
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
+                q_mask_2 = g2_mask & t_mask & b_mask & d_mask_2
+                q_2 = tl.load(q_ptrs_2, q_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
+                k_mask_2 = g2_mask & t_mask & b_mask & d_mask_2
+                k_2 = tl.load(k_ptrs_2, k_mask_2, eviction_policy=EVICT).to(tl.float32)
+                t5_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_B, BLOCK_D), tl.float32)
+                dkey_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_B, BLOCK_D), tl.float32)
+                readout_offset = t * readout_stride_0
+                readout_2_offset = t * readout_2_stride_0
+                for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_ptrs = (
+                        readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN)
+                        + d_2 * readout_stride_2
+                    )
+                    readout = tl.load(readout_ptrs, g2_mask & t_mask & r_mask & b_mask & d_mask_2)
+                    readout_2_ptrs = (
+                        readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                        + d_2 * readout_2_stride_2
+                    )
+                    readout_2 = tl.load(readout_2_ptrs, g2_mask & t_mask & r_mask & b_mask & d_mask_2)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout, t5_acc_2)
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc_2 = tl.where(r_mask, dkey_acc_2 + readout_2, dkey_acc_2)
+                t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+                dkey_2 = tl.sum(dkey_acc_2, 2, keep_dims=True)
+                total_acc = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_B, BLOCK_D), tl.float32)
+                total_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_B, BLOCK_D), tl.float32)
+                total_acc_3 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_B, BLOCK_D), tl.float32)
+                total_acc_4 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_B, BLOCK_D), tl.float32)
+                for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                    d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
+                    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+                    q_mask = g2_mask & t_mask & b_mask & d_mask
+                    q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+                    # let key2 = k[t, g2, d] * t11
+                    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+                    k_mask = g2_mask & t_mask & b_mask & d_mask
+                    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+                    t5_acc = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_B, BLOCK_D), tl.float32)
+                    dkey_acc = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_B, BLOCK_D), tl.float32)
+                    for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                        r_mask = r < R
+
+                        # let h2 = g2 * R + r
+                        h2 = g2 * R + r
+                        readout_ptrs = (
+                            readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN)
+                            + d * readout_stride_2
+                        )
+                        readout = tl.load(readout_ptrs, g2_mask & t_mask & r_mask & b_mask & d_mask)
+                        readout_2_ptrs = (
+                            readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                            + d * readout_2_stride_2
+                        )
+                        readout_2 = tl.load(readout_2_ptrs, g2_mask & t_mask & r_mask & b_mask & d_mask)
+
+                        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                        t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+                        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                        dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+                    t5 = tl.sum(t5_acc, 2, keep_dims=True)
+                    dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                    total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                    total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+                    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                    total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+                total = tl.sum(total_acc, 4, keep_dims=True)
+                total_2 = tl.sum(total_acc_2, 4, keep_dims=True)
+                total_3 = tl.sum(total_acc_3, 4, keep_dims=True)
+                total_4 = tl.sum(total_acc_4, 4, keep_dims=True)
+
+                # let dquery = t5 * scale
+                dquery = t5_2 * scale
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                t10 = tl.rsqrt(total_3 + 1e-06)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k_2))
+                if HAS_DQ:
+                    # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                    dq = (dquery * t6 if normalise else dquery) + -t8
+                    dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                    tl.store(dq_ptrs, dq_out, g2_mask & t_mask & b_mask & d_mask_2, eviction_policy=EVICT_STORES)
+                if HAS_DK:
+                    # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                    dk = tl.where(b < B, (dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2, 0.0)
+                    tl.store(dk_ptrs, dk.to(T), g2_mask & t_mask & b_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def gated_delta_rule_backward_dg_split(
+    g_ptr, cu_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr,
+    g_stride_0, g_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0,
+    readout_3_stride_1, readout_4_stride_0, readout_4_stride_1,
+    t_part_tiles, b_tiles, G, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row. Writes dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t_mask = t < t_hi
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN_2) + h * dg_stride_1
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN_2) + h * dbeta_stride_1
+                tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < t_hi
+        readout_3_ptrs = readout_3_ptr + kl.multiple_of(t * readout_3_stride_0, ALIGN) + h * readout_3_stride_1
+        readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h * g_stride_1
+        g = tl.load(g_ptrs, t_mask & h_mask, eviction_policy=EVICT)
+        readout_4_ptrs = readout_4_ptr + kl.multiple_of(t * readout_4_stride_0, ALIGN) + h * readout_4_stride_1
+        readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask)
+        if HAS_DG:
+            # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h * dg_stride_1
+            tl.store(
+                dg_ptrs, tl.where(b < B, readout_3 * tl.exp(g), 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES
+            )
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t2)
+            dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN) + h * dbeta_stride_1
+            tl.store(dbeta_ptrs, tl.where(b < B, readout_4, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def gated_delta_rule_backward_dg_split_2(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_ptr, readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    t_part_tiles, b_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, BLOCK_R: tl.constexpr,
+    normalise: tl.constexpr,
+):
+    """Several programs share each row. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // t_part_tiles // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DQ:
+                    # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    tl.store(
+                        dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+                if HAS_DK:
+                    # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    tl.store(
+                        dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+            readout_offset = t * readout_stride_0
+            readout_2_offset = t * readout_2_stride_0
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_ptrs = (
+                    readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN) + d_2 * readout_stride_2
+                )
+                readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
+                readout_2_ptrs = (
+                    readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                    + d_2 * readout_2_stride_2
+                )
+                readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout, t5_acc_2)
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                dkey_acc_2 = tl.where(r_mask, dkey_acc_2 + readout_2, dkey_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            dkey_2 = tl.sum(dkey_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_ptrs = (
+                        readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN)
+                        + d * readout_stride_2
+                    )
+                    readout = tl.load(readout_ptrs, t_mask & g2_mask & r_mask & d_mask)
+                    readout_2_ptrs = (
+                        readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                        + d * readout_2_stride_2
+                    )
+                    readout_2 = tl.load(readout_2_ptrs, t_mask & g2_mask & r_mask & d_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
+                dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+            total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k_2))
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = (dquery * t6 if normalise else dquery) + -t8
+                dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk = tl.where(b < B, (dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2, 0.0)
+                tl.store(dk_ptrs, dk.to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -4686,6 +5959,241 @@ def gated_delta_rule_backward_dg_row(
             dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
             dk = tl.where(b < B, (dkey * t10 if normalise else dkey) + t13 if normalise else dkey, 0.0)
             tl.store(dk_ptrs, dk.to(T), g2_mask & t_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def gated_delta_rule_backward_dg_looped(
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, readout_4_ptr, readout_ptr,
+    readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1, readout_3_stride_0, readout_3_stride_1,
+    readout_4_stride_0, readout_4_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1, readout_2_stride_2,
+    t_part_tiles, G, R, D, B, N, split_t,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_H: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_H: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_R: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dg, dbeta, dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // t_part_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for h_start in tl.range(0, kl.multiple_of(G * R, ALIGN), BLOCK_H, num_stages=STAGES):
+            h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, None, :]
+            h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+                t_mask = t < t_hi
+                if HAS_DG:
+                    # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                    dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN_2) + h * dg_stride_1
+                    tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
+                if HAS_DBETA:
+                    # dbeta[t, h] = sum(e: dchange * t2)
+                    dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN_2) + h * dbeta_stride_1
+                    tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        for g2_start in range(0, G, BLOCK_G2):
+            g2 = g2_start + tl.arange(0, BLOCK_G2).to(INT)[:, None, None, None]
+            g2_mask = g2 < G
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+                for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                    t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+                    t_mask = t < t_hi
+                    if HAS_DQ:
+                        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                        tl.store(
+                            dq_ptrs, tl.cast(0.0, tl.float32).to(T), g2_mask & t_mask & d_mask,
+                            eviction_policy=EVICT_STORES
+                        )
+                    if HAS_DK:
+                        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                        tl.store(
+                            dk_ptrs, tl.cast(0.0, tl.float32).to(T), g2_mask & t_mask & d_mask,
+                            eviction_policy=EVICT_STORES
+                        )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for h_start in tl.range(0, kl.multiple_of(G * R, ALIGN), BLOCK_H, num_stages=STAGES):
+        h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, None, :]
+        h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+            t_mask = t < t_hi
+            readout_3_ptrs = readout_3_ptr + kl.multiple_of(t * readout_3_stride_0, ALIGN) + h * readout_3_stride_1
+            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h * g_stride_1
+            g = tl.load(g_ptrs, t_mask & h_mask)
+            readout_4_ptrs = readout_4_ptr + kl.multiple_of(t * readout_4_stride_0, ALIGN) + h * readout_4_stride_1
+            readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask)
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h * dg_stride_1
+                tl.store(
+                    dg_ptrs, tl.where(b < B, readout_3 * tl.exp(g), 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + kl.multiple_of(t * dbeta_stride_0, ALIGN) + h * dbeta_stride_1
+                tl.store(
+                    dbeta_ptrs, tl.where(b < B, readout_4, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES
+                )
+    for g2_start in range(0, G, BLOCK_G2):
+        g2 = g2_start + tl.arange(0, BLOCK_G2).to(INT)[:, None, None, None]
+        g2_mask = g2 < G
+        for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+            d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+                t_mask = t < t_hi
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
+                q_2 = tl.load(q_ptrs_2, g2_mask & t_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
+                k_2 = tl.load(k_ptrs_2, g2_mask & t_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+                t5_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_D), tl.float32)
+                dkey_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_D), tl.float32)
+                readout_offset = t * readout_stride_0
+                readout_2_offset = t * readout_2_stride_0
+                for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_ptrs = (
+                        readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN)
+                        + d_2 * readout_stride_2
+                    )
+                    readout = tl.load(readout_ptrs, g2_mask & t_mask & r_mask & d_mask_2)
+                    readout_2_ptrs = (
+                        readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                        + d_2 * readout_2_stride_2
+                    )
+                    readout_2 = tl.load(readout_2_ptrs, g2_mask & t_mask & r_mask & d_mask_2)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout, t5_acc_2)
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc_2 = tl.where(r_mask, dkey_acc_2 + readout_2, dkey_acc_2)
+                t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+                dkey_2 = tl.sum(dkey_acc_2, 2, keep_dims=True)
+                total_acc = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_D), tl.float32)
+                total_acc_2 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_D), tl.float32)
+                total_acc_3 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_D), tl.float32)
+                total_acc_4 = tl.zeros((BLOCK_G2, BLOCK_T, 1, BLOCK_D), tl.float32)
+                for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                    d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+                    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+                    q = tl.load(q_ptrs, g2_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                    # let key2 = k[t, g2, d] * t11
+                    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+                    k = tl.load(k_ptrs, g2_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                    t5_acc = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_D), tl.float32)
+                    dkey_acc = tl.zeros((BLOCK_G2, BLOCK_T, BLOCK_R, BLOCK_D), tl.float32)
+                    for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                        r_mask = r < R
+
+                        # let h2 = g2 * R + r
+                        h2 = g2 * R + r
+                        readout_ptrs = (
+                            readout_ptr + kl.multiple_of(readout_offset + h2 * readout_stride_1, ALIGN)
+                            + d * readout_stride_2
+                        )
+                        readout = tl.load(readout_ptrs, g2_mask & t_mask & r_mask & d_mask)
+                        readout_2_ptrs = (
+                            readout_2_ptr + kl.multiple_of(readout_2_offset + h2 * readout_2_stride_1, ALIGN)
+                            + d * readout_2_stride_2
+                        )
+                        readout_2 = tl.load(readout_2_ptrs, g2_mask & t_mask & r_mask & d_mask)
+
+                        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                        t5_acc = tl.where(r_mask, t5_acc + readout, t5_acc)
+
+                        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                        dkey_acc = tl.where(r_mask, dkey_acc + readout_2, dkey_acc)
+                    t5 = tl.sum(t5_acc, 2, keep_dims=True)
+                    dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                    total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                    total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+                    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                    total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+                total = tl.sum(total_acc, 3, keep_dims=True)
+                total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+                total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+                total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+                # let dquery = t5 * scale
+                dquery = t5_2 * scale
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                t10 = tl.rsqrt(total_3 + 1e-06)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k_2))
+                if HAS_DQ:
+                    # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                    dq = (dquery * t6 if normalise else dquery) + -t8
+                    dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                    tl.store(dq_ptrs, dq_out, g2_mask & t_mask & d_mask_2, eviction_policy=EVICT_STORES)
+                if HAS_DK:
+                    # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                    dk = tl.where(b < B, (dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2, 0.0)
+                    tl.store(dk_ptrs, dk.to(T), g2_mask & t_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -5302,8 +6810,9 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, want_dk: tl.constexpr, E_SECTORS: tl.constexpr,
+    normalise: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -5323,21 +6832,32 @@ def gated_delta_rule_backward_dq_tokens_row_2(
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
         q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
         kl.prefetch(q_ptrs, t_mask & g2_mask & d_mask)
-
-        # let h2 = g2 * R + r
-        h2 = g2 * R + r
-        beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
-        kl.prefetch(beta_ptrs, t_mask & g2_mask & r_mask)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e_sector * do_stride_2
-        do_mask = t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(do_ptrs, do_mask)
-        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
-        kl.prefetch(g_ptrs, t_mask & g2_mask & r_mask)
-        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g2_mask & d_mask)
+        if want_dk:
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+            kl.prefetch(beta_ptrs, t_mask & g2_mask & r_mask)
+        if want_dk:
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e_sector * do_stride_2
+            do_mask = t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(do_ptrs, do_mask)
+        if want_dk:
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e_sector * v_stride_2
+            kl.prefetch(v_ptrs, t_mask & g2_mask & r_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if want_dk:
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
+            kl.prefetch(g_ptrs, t_mask & g2_mask & r_mask)
+        if want_dk and normalise:
+            k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g2_mask & d_mask)
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
 
@@ -5417,8 +6937,9 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
     # let dkey = sum(e, r < R: beta[t, h2] * t12)
-    mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
-    dkey = tl.sum(mask_sum, 2, keep_dims=True)
+    beta_term = tl.where(r_mask & e_mask, beta * t12, 0.0)
+    dkey = tl.sum(tl.sum(beta_term, 4, keep_dims=True), 2, keep_dims=True)
+    dkey = kl.at_once(dkey, beta_term, tl.sum)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
     t10 = tl.rsqrt(total_2 + 1e-06)
@@ -5456,8 +6977,9 @@ def gated_delta_rule_backward_dq_tokens_row_3(
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
-    USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
-    HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    USED_E: tl.constexpr, OVERLAP: tl.constexpr, want_dg: tl.constexpr, E_SECTORS: tl.constexpr,
+    want_dbeta: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -5476,20 +6998,29 @@ def gated_delta_rule_backward_dq_tokens_row_3(
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0) & (pid_h == 0))
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e_sector * do_stride_2
-        do_mask = t_mask & g2_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(do_ptrs, do_mask)
-        q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & g2_mask & d_mask & (pid_h == 0))
-        beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
-        kl.prefetch(beta_ptrs, t_mask & g2_mask & h_mask)
-        k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & g2_mask & d_mask & (pid_h == 0))
-        g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
-        kl.prefetch(g_ptrs, t_mask & g2_mask & h_mask)
-        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_mask & g2_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if want_dg:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            do_ptrs = (
+                do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e_sector * do_stride_2
+            )
+            do_mask = t_mask & g2_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(do_ptrs, do_mask)
+        if want_dg:
+            q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & g2_mask & d_mask & (pid_h == 0))
+        if want_dg:
+            beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
+            kl.prefetch(beta_ptrs, t_mask & g2_mask & h_mask)
+        if want_dg:
+            k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & g2_mask & d_mask & (pid_h == 0))
+        if want_dg:
+            g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
+            kl.prefetch(g_ptrs, t_mask & g2_mask & h_mask)
+        if want_dbeta:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, None, :] * 16
+            v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e_sector * v_stride_2
+            kl.prefetch(v_ptrs, t_mask & g2_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
@@ -5551,8 +7082,9 @@ def gated_delta_rule_backward_dq_tokens_row_3(
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
     t10 = tl.rsqrt(total_2 + 1e-06)
     ds_steps_times_s_steps = (ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)) * s_steps
-    mask_sum = tl.sum(tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0), 4, keep_dims=True)
-    total = tl.sum(mask_sum, 3, keep_dims=True)
+    s_steps_term = tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0)
+    total = tl.sum(tl.sum(s_steps_term, 4, keep_dims=True), 3, keep_dims=True)
+    total = kl.at_once(total, s_steps_term, tl.sum)
 
     # let t2 = v[t, h, e] - sum(d: key * old)
     t2 = v - readout_8
@@ -5588,9 +7120,9 @@ def gated_delta_rule_backward_dq_tokens_2(
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    normalise: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK: tl.constexpr,
+    want_dk: tl.constexpr, normalise: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -5605,8 +7137,9 @@ def gated_delta_rule_backward_dq_tokens_2(
         d_mask_2 = d_2 < D
         q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
         kl.prefetch(q_ptrs_2, t_mask & g2_mask & d_mask_2)
-        k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g2_mask & d_mask_2)
+        if want_dk and normalise:
+            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & g2_mask & d_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
@@ -5727,6 +7260,7 @@ def gated_delta_rule_backward_dq_tokens_2(
                 # let dkey = sum(e, r < R: beta[t, h2] * t12)
                 dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
         dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
+        dkey = kl.at_once(dkey, dkey_acc, tl.sum)
 
         # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
         total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
@@ -5817,6 +7351,7 @@ def gated_delta_rule_backward_dq_tokens_2(
             t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
         t5 = tl.sum(t5_acc, 2, keep_dims=True)
         dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
+        dkey = kl.at_once(dkey, dkey_acc, tl.sum)
 
         # let dquery = t5 * scale
         dquery = t5 * scale
@@ -5855,9 +7390,9 @@ def gated_delta_rule_backward_dq_tokens_3(
     readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    want_dg: tl.constexpr, BLOCK_D: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dg, dbeta."""
     pid = tl.program_id(0).to(INT)
@@ -5872,14 +7407,17 @@ def gated_delta_rule_backward_dq_tokens_3(
     h_mask = h < R
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0) & (pid_h == 0))
-        g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
-        kl.prefetch(g_ptrs, t_mask & g2_mask & h_mask)
+        if want_dg:
+            g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
+            kl.prefetch(g_ptrs, t_mask & g2_mask & h_mask)
         d_2 = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
         d_mask_2 = d_2 < D
-        q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & g2_mask & d_mask_2 & (pid_h == 0))
-        k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g2_mask & d_mask_2 & (pid_h == 0))
+        if want_dg:
+            q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & g2_mask & d_mask_2 & (pid_h == 0))
+        if want_dg:
+            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & g2_mask & d_mask_2 & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
 
@@ -5961,6 +7499,7 @@ def gated_delta_rule_backward_dq_tokens_3(
             ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
             total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
     total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, 1, BLOCK_E), tl.float32)
     for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
@@ -5995,6 +7534,411 @@ def gated_delta_rule_backward_dq_tokens_3(
         tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask & (t < cu), eviction_policy=EVICT_STORES)
 
 
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_dq_segments_segments_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_7_ptr,
+    ds_steps_ptr, readout_8_ptr, dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    b_tiles, G, D, R, E, B, N,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, BLOCK_H: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dq, dk, dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None, None]
+    g2_mask = g2 < G
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, None, :, None]
+    b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+    for d_start_2 in range(0, D, BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None, None]
+        d_mask_2 = d_2 < D
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None, None]
+            t_mask = t < cu_next
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2 & b_mask).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2 & b_mask).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B, 1), tl.float32)
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_7_ptrs = (
+                    readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d_2 * readout_7_stride_2
+                )
+                readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & b_mask)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_7, t5_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B, 1), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_7_ptrs = (
+                        readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+                    )
+                    readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask & b_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            ds_steps_offset_2 = t * ds_steps_stride_0
+            readout_8_offset = t * readout_8_stride_0
+            dchange_2_offset = t * dchange_2_stride_0
+            s_steps_offset = t * s_steps_stride_0
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let query2 = q[t, g2, d] * t7
+            query2_2 = q_2 * t6 if normalise else q_2
+            for r_start_2 in range(0, R, BLOCK_R):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+                beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask & b_mask).to(tl.float32)
+
+                # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                g = tl.load(g_ptr + t * g_stride_0 + h2 * g_stride_1, t_mask & g2_mask & r_mask & b_mask)
+                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
+                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                    ds_steps_ptrs = (
+                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d_2 * ds_steps_stride_2, ALIGN)
+                        + e * ds_steps_stride_3
+                    )
+                    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & b_mask & e_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                    do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask).to(tl.float32)
+
+                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
+                    # e]
+                    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                    v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask).to(tl.float32)
+                    readout_8_ptrs = (
+                        readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                        + e * readout_8_stride_2
+                    )
+                    readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                        + e * dchange_2_stride_2
+                    )
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask)
+                    s_steps_ptrs = (
+                        s_steps_ptr
+                        + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d_2 * s_steps_stride_2, ALIGN)
+                        + e * s_steps_stride_3
+                    )
+                    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & b_mask & e_mask)
+
+                    # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                    t9 = ds_steps + do * scale * query2_2
+
+                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
+                    # e]
+                    t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc_2 = tl.where(r_mask & e_mask, dkey_acc_2 + beta * t12, dkey_acc_2)
+            dkey_acc_sum = tl.sum(tl.sum(dkey_acc_2, 5, keep_dims=True), 2, keep_dims=True)
+            dkey_2 = kl.at_once(dkey_acc_sum, dkey_acc_2, tl.sum)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None, None]
+                d_mask = d < D
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let query2 = q[t, g2, d] * t7
+                query2 = q * t6 if normalise else q
+                for r_start in range(0, R, BLOCK_R):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+                    beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask & b_mask).to(tl.float32)
+
+                    # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                    ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                    g = tl.load(g_ptr + t * g_stride_0 + h2 * g_stride_1, t_mask & g2_mask & r_mask & b_mask)
+                    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
+                        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                        ds_steps_ptrs = (
+                            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                            + e * ds_steps_stride_3
+                        )
+                        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & b_mask & e_mask)
+
+                        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                        do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask).to(tl.float32)
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                        v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask).to(tl.float32)
+                        readout_8_ptrs = (
+                            readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                            + e * readout_8_stride_2
+                        )
+                        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask)
+                        dchange_2_ptrs = (
+                            dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                            + e * dchange_2_stride_2
+                        )
+                        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & b_mask & e_mask)
+                        s_steps_ptrs = (
+                            s_steps_ptr
+                            + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
+                            + e * s_steps_stride_3
+                        )
+                        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & b_mask & e_mask)
+
+                        # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                        t9 = ds_steps + do * scale * query2
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
+
+                        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                        dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
+                dkey = tl.sum(tl.sum(dkey_acc, 5, keep_dims=True), 2, keep_dims=True)
+                dkey = kl.at_once(dkey, dkey_acc, tl.sum)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
+
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k_2))
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d_2 * dq_stride_2
+                dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d_2 * dk_stride_2
+                dk_out = ((dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+    for h_start in range(0, R, BLOCK_H):
+        h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None, None, None]
+        h_mask = h < R
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None, None]
+            t_mask = t < cu_next
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
+            g = tl.load(g_ptrs, t_mask & g2_mask & h_mask & b_mask, eviction_policy=EVICT)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, BLOCK_B, 1), tl.float32)
+            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + k * k, total_acc_2)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+
+            # let change = beta[t, h] * t2
+            ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
+            beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
+            beta_mask = t_mask & g2_mask & h_mask & b_mask
+            beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_2 + 1e-06)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & b_mask).to(tl.float32)
+
+                # let query2 = q[t, g2, d] * t7
+                query2 = q * t6 if normalise else q
+                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
+                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                    ds_steps_ptrs = (
+                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                        + e * ds_steps_stride_3
+                    )
+                    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & b_mask & e_mask)
+
+                    # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    do_ptrs = (
+                        do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
+                    )
+                    do = tl.load(do_ptrs, t_mask & g2_mask & h_mask & b_mask & e_mask).to(tl.float32)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr
+                        + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                        + e * dchange_2_stride_2
+                    )
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & b_mask & e_mask)
+                    s_steps_ptrs = (
+                        s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
+                        + e * s_steps_stride_3
+                    )
+                    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & b_mask & e_mask)
+
+                    # let t4 = dchange * beta[t, h]
+                    t4 = dchange_2 * beta
+                    ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
+                    total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
+            total = tl.sum(tl.sum(total_acc, 5, keep_dims=True), 3, keep_dims=True)
+            total = kl.at_once(total, total_acc, tl.sum)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, 1, BLOCK_B, BLOCK_E), tl.float32)
+            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, None, :]
+                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                    + e * dchange_2_stride_2
+                )
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & b_mask & e_mask)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
+                v_mask = t_mask & g2_mask & h_mask & b_mask & e_mask
+                v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+                readout_8_ptrs = (
+                    readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+                    + e * readout_8_stride_2
+                )
+                readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & b_mask & e_mask)
+                t2 = v - readout_8
+
+                # dbeta[t, h] = sum(e: dchange * t2)
+                total_acc = tl.where(e_mask, total_acc + dchange_2 * t2, total_acc)
+            total_2 = tl.sum(total_acc, 5, keep_dims=True)
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + t * dg_stride_0 + (g2 * R + h) * dg_stride_1
+                tl.store(dg_ptrs, total * tl.exp(g), t_mask & g2_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + (g2 * R + h) * dbeta_stride_1
+                tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_split(
     do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_7_ptr, ds_steps_ptr, readout_8_ptr,
@@ -6013,8 +7957,8 @@ def gated_delta_rule_backward_dq_split(
     dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, b_tiles, G, D, R, E, N, split_t,
-    INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, EVICT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_DK: tl.constexpr,
 ):
@@ -6031,7 +7975,7 @@ def gated_delta_rule_backward_dq_split(
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     t_first = cu + t_part * BLOCK_T
-    for d_start_2 in range(0, D, BLOCK_D):
+    for d_start_2 in tl.range(0, D, BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
         d_mask_2 = d_2 < D
         for t_start in range(t_first, cu_next, split_t * BLOCK_T):
@@ -6169,7 +8113,8 @@ def gated_delta_rule_backward_dq_split(
 
                     # let dkey = sum(e, r < R: beta[t, h2] * t12)
                     dkey_acc_2 = tl.where(r_mask & e_mask, dkey_acc_2 + beta * t12, dkey_acc_2)
-            dkey_2 = tl.sum(tl.sum(dkey_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+            dkey_acc_sum = tl.sum(tl.sum(dkey_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+            dkey_2 = kl.at_once(dkey_acc_sum, dkey_acc_2, tl.sum)
             total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
             for d_start in range(0, D, BLOCK_D):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
@@ -6247,6 +8192,7 @@ def gated_delta_rule_backward_dq_split(
                         # let dkey = sum(e, r < R: beta[t, h2] * t12)
                         dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
                 dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
+                dkey = kl.at_once(dkey, dkey_acc, tl.sum)
 
                 # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
                 total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
@@ -6395,6 +8341,7 @@ def gated_delta_rule_backward_dq_split_2(
                 ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
                 total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
         total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
+        total = kl.at_once(total, total_acc, tl.sum)
         total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, 1, BLOCK_E), tl.float32)
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
@@ -6598,8 +8545,9 @@ def gated_delta_rule_backward_dq_row_2(
         t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
         # let dkey = sum(e, r < R: beta[t, h2] * t12)
-        mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
-        dkey = tl.sum(mask_sum, 2, keep_dims=True)
+        beta_term = tl.where(r_mask & e_mask, beta * t12, 0.0)
+        dkey = tl.sum(tl.sum(beta_term, 4, keep_dims=True), 2, keep_dims=True)
+        dkey = kl.at_once(dkey, beta_term, tl.sum)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
         t10 = tl.rsqrt(total_2 + 1e-06)
@@ -6611,8 +8559,9 @@ def gated_delta_rule_backward_dq_row_2(
         # let t4 = dchange * beta[t, h]
         t4 = dchange_2_2 * beta_2
         ds_steps_times_s_steps = (ds_steps_2 + do_2 * scale * query2 - t4 * (k * t10 if normalise else k)) * s_steps_2
-        mask_sum = tl.sum(tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0), 4, keep_dims=True)
-        total = tl.sum(mask_sum, 3, keep_dims=True)
+        s_steps_term = tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0)
+        total = tl.sum(tl.sum(s_steps_term, 4, keep_dims=True), 3, keep_dims=True)
+        total = kl.at_once(total, s_steps_term, tl.sum)
 
         # let t2 = v[t, h, e] - sum(d: key * old)
         t2 = v_2 - readout_8_2
@@ -6639,4 +8588,406 @@ def gated_delta_rule_backward_dq_row_2(
             tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="062e1ffd6fbf")
+@triton.jit(do_not_specialize=["N", "split_t"])
+def gated_delta_rule_backward_dq_looped_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_7_ptr,
+    ds_steps_ptr, readout_8_ptr, dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    t_part_tiles, b_tiles, G, D, R, E, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    BLOCK_H: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq, dk, dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // t_part_tiles // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
+    g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    t_first = cu + t_part * BLOCK_T
+    for d_start_2 in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+        d_mask_2 = d_2 < D
+        for t_start in range(t_first, cu_next, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < cu_next
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_7_ptrs = (
+                    readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d_2 * readout_7_stride_2
+                )
+                readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_7, t5_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, 1), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_7_ptrs = (
+                        readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+                    )
+                    readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            ds_steps_offset_2 = t * ds_steps_stride_0
+            readout_8_offset = t * readout_8_stride_0
+            dchange_2_offset = t * dchange_2_stride_0
+            s_steps_offset = t * s_steps_stride_0
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let query2 = q[t, g2, d] * t7
+            query2_2 = q_2 * t6 if normalise else q_2
+            for r_start_2 in range(0, R, BLOCK_R):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+                beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask).to(tl.float32)
+
+                # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                g = tl.load(g_ptr + t * g_stride_0 + h2 * g_stride_1, t_mask & g2_mask & r_mask)
+                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                    ds_steps_ptrs = (
+                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d_2 * ds_steps_stride_2, ALIGN)
+                        + e * ds_steps_stride_3
+                    )
+                    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & e_mask)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                    do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
+
+                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
+                    # e]
+                    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                    v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
+                    readout_8_ptrs = (
+                        readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                        + e * readout_8_stride_2
+                    )
+                    readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                        + e * dchange_2_stride_2
+                    )
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                    s_steps_ptrs = (
+                        s_steps_ptr
+                        + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d_2 * s_steps_stride_2, ALIGN)
+                        + e * s_steps_stride_3
+                    )
+                    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask_2 & e_mask)
+
+                    # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                    t9 = ds_steps + do * scale * query2_2
+
+                    # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
+                    # e]
+                    t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc_2 = tl.where(r_mask & e_mask, dkey_acc_2 + beta * t12, dkey_acc_2)
+            dkey_acc_sum = tl.sum(tl.sum(dkey_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+            dkey_2 = kl.at_once(dkey_acc_sum, dkey_acc_2, tl.sum)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = d < D
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let query2 = q[t, g2, d] * t7
+                query2 = q * t6 if normalise else q
+                for r_start in range(0, R, BLOCK_R):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
+                    beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask).to(tl.float32)
+
+                    # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                    ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
+                    g = tl.load(g_ptr + t * g_stride_0 + h2 * g_stride_1, t_mask & g2_mask & r_mask)
+                    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                        ds_steps_ptrs = (
+                            ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                            + e * ds_steps_stride_3
+                        )
+                        ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+                        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
+                        do = tl.load(do_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
+                        v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
+                        readout_8_ptrs = (
+                            readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                            + e * readout_8_stride_2
+                        )
+                        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        dchange_2_ptrs = (
+                            dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                            + e * dchange_2_stride_2
+                        )
+                        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        s_steps_ptrs = (
+                            s_steps_ptr
+                            + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
+                            + e * s_steps_stride_3
+                        )
+                        s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask)
+
+                        # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
+                        t9 = ds_steps + do * scale * query2
+
+                        # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
+                        # h2, d, e]
+                        t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
+
+                        # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                        dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
+                dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
+                dkey = kl.at_once(dkey, dkey_acc, tl.sum)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                total_acc = tl.where(d_mask, total_acc + dkey * k, total_acc)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
+
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k_2))
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d_2 * dq_stride_2
+                dq_out = ((dquery * t6 if normalise else dquery) + -t8 if normalise else dquery).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + t * dk_stride_0 + g2 * dk_stride_1 + d_2 * dk_stride_2
+                dk_out = ((dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+    for h_start in tl.range(0, R, BLOCK_H, num_stages=STAGES):
+        h = h_start + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None, None]
+        h_mask = h < R
+        for t_start in range(t_first, cu_next, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < cu_next
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
+            g = tl.load(g_ptrs, t_mask & g2_mask & h_mask, eviction_policy=EVICT)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
+            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + k * k, total_acc_2)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, BLOCK_D, BLOCK_E), tl.float32)
+
+            # let change = beta[t, h] * t2
+            ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
+            beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
+            beta = tl.load(beta_ptrs, t_mask & g2_mask & h_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_2 + 1e-06)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+                d_mask = d < D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask).to(tl.float32)
+
+                # let query2 = q[t, g2, d] * t7
+                query2 = q * t6 if normalise else q
+                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                    ds_steps_ptrs = (
+                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                        + e * ds_steps_stride_3
+                    )
+                    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask)
+
+                    # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    do_ptrs = (
+                        do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
+                    )
+                    do = tl.load(do_ptrs, t_mask & g2_mask & h_mask & e_mask).to(tl.float32)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr
+                        + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                        + e * dchange_2_stride_2
+                    )
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
+                    s_steps_ptrs = (
+                        s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
+                        + e * s_steps_stride_3
+                    )
+                    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask)
+
+                    # let t4 = dchange * beta[t, h]
+                    t4 = dchange_2 * beta
+                    ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
+                    total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
+            total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
+            total = kl.at_once(total, total_acc, tl.sum)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, 1, BLOCK_E), tl.float32)
+            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                    + e * dchange_2_stride_2
+                )
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
+                v_mask = t_mask & g2_mask & h_mask & e_mask
+                v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+                readout_8_ptrs = (
+                    readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+                    + e * readout_8_stride_2
+                )
+                readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask)
+                t2 = v - readout_8
+
+                # dbeta[t, h] = sum(e: dchange * t2)
+                total_acc = tl.where(e_mask, total_acc + dchange_2 * t2, total_acc)
+            total_2 = tl.sum(total_acc, 4, keep_dims=True)
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + t * dg_stride_0 + (g2 * R + h) * dg_stride_1
+                tl.store(dg_ptrs, total * tl.exp(g), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + (g2 * R + h) * dbeta_stride_1
+                tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="b8c6b83ad0bf")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule_backward",
-    digest="062e1ffd6fbf",
+    digest="b8c6b83ad0bf",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -54,8 +54,8 @@ DESCRIPTION = runtime.Description(
             "abs(G * R)",
             "abs(B + 1 - 1)",
             (
-                "abs((1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
+                "abs((1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
             "abs(B + 1)",
@@ -64,7 +64,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="a1aec4e3a578",
+            digest="8b1c03105c28",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256"
                 " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
@@ -76,7 +76,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), gpu.shared_bytes //"
                         " (2 * (2 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
                     ),
                 ),
@@ -84,33 +84,34 @@ DESCRIPTION = runtime.Description(
                     "variant_1",
                     ("chunked", "chunked_staged", "chunked_hopper"),
                     (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                         " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                     ),
                     alternatives=(
                         (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
                             " and D % 8 == 0 and aligned.k and stride1.k == 1"
                             " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
                             " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
@@ -123,10 +124,10 @@ DESCRIPTION = runtime.Description(
                             " and stride2.t2 * bytes.t2 % 16 == 0"
                             " and (span.t2 + 256 * stride3.t2) * bytes.t2 < 17179869184"
                             " and (span.t2 * bytes.t2 >= 262144 or gpu.capability <= 90)"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
@@ -204,33 +205,34 @@ DESCRIPTION = runtime.Description(
                     "variant_2",
                     ("chunked", "chunked_staged", "chunked_hopper"),
                     (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                         " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                     ),
                     alternatives=(
                         (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
                             " and D % 8 == 0 and aligned.k and stride1.k == 1"
                             " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
                             " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
@@ -251,10 +253,10 @@ DESCRIPTION = runtime.Description(
                             " and stride2.dchange * bytes.dchange % 16 == 0"
                             " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
                             " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
@@ -377,7 +379,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "variant_3",
-                    ("tokens_row", "tokens", "row", "looped"),
+                    ("tokens_row", "tokens", "segments", "row", "looped"),
                     "'tokens_row' if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens'",
                     alternatives=(
                         (
@@ -385,6 +387,29 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens'"
                         ),
                         "'tokens'",
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_row'"
+                            " if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens'"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.b_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_3 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+                            " if config.variant_3 == 'segments' else 1"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -393,24 +418,60 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_3 == 'tokens_row' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_3 == 'tokens'"
+                        " else fit(D, min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                        " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                        " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                        " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                        " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
+                        " else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, 8192 if D > 8192 else"
+                            " min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -420,7 +481,19 @@ DESCRIPTION = runtime.Description(
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -433,20 +506,25 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_3 == 'tokens_row' else fit(R, 2 * gpu.tile // tile.d_3)"
-                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                        " if config.variant_3 == 'tokens' else fit(R, gpu.tile // 2 // (tile.d_3 * tile.b_3))"
+                        " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                         " else fit(R, 2 * gpu.tile // tile.d_3)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_3 == 'tokens_row'"
                             " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(R, 4 * (gpu.tile // 2 // (tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
                         ),
                         (
                             "1 if config.variant_3 == 'tokens_row'"
                             " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(R, 4 * (gpu.tile // 2 // (tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(R, 4 * (2 * gpu.tile // tile.d_3))"
                         ),
                     ),
@@ -460,6 +538,8 @@ DESCRIPTION = runtime.Description(
                         " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
                         " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), G * N // (2 * gpu.sms)))"
                         " if config.variant_3 == 'tokens'"
+                        " else fit(G, min(gpu.tile // 2 // (tile.r_3 * tile.d_3 * tile.b_3), G * cdiv(B + 1, tile.b_3)"
+                        " // (2 * gpu.sms))) if config.variant_3 == 'segments'"
                         " else fit(G, 2 * gpu.tile // (next_power_of_2(R) * next_power_of_2(D)))"
                         " if config.variant_3 == 'row' else fit(G, 2 * gpu.tile // (tile.r_3 * tile.d_3))"
                     ),
@@ -470,6 +550,8 @@ DESCRIPTION = runtime.Description(
                             " (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_3 == 'tokens_row'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), gpu.tile // 2 //"
                             " (tile.r_3 * tile.d_3), G * N // (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                            " else fit(G, 4 * min(gpu.tile // 2 // (tile.r_3 * tile.d_3 * tile.b_3), G *"
+                            " cdiv(B + 1, tile.b_3) // (2 * gpu.sms))) if config.variant_3 == 'segments'"
                             " else fit(G, min(2 * gpu.tile // (next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2"
                             " // (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_3 == 'row'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), gpu.tile // 2 //"
@@ -487,9 +569,11 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_3 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g2_3) //"
                         " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile //"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 //"
+                        " (tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3)) if config.variant_3 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))) if config.variant_3 == 'row'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3))"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3))"
                     ),
                     alternatives=(
                         (
@@ -500,22 +584,39 @@ DESCRIPTION = runtime.Description(
                             " else fit(N, min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
                             " (tile.g2_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g2_3) // (2 * gpu.sms)))"
                             " if config.variant_3 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
-                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2"
+                            " // (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
                             " if config.variant_3 == 'row' else"
-                            " fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile"
-                            " // 2 // (tile.g2_3 * tile.r_3 * tile.d_3)))"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g2_3 * tile.r_3 * tile.d_3)))"
                         ),
-                    ),
-                    group="_3",
-                ),
-                runtime.Knob(
-                    "stages_3",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_3 == 'tokens_row' else (3 if launch.elements_tokens_3 <= 4096 else 1)"
-                        " if config.variant_3 == 'tokens' else 1"
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)) > 1"
+                            " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if config.variant_3 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g2_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g2_3) // (2 * gpu.sms)))"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2"
+                            " // (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                            " if config.variant_3 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g2_3 * tile.r_3 * tile.d_3)))"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -535,18 +636,22 @@ DESCRIPTION = runtime.Description(
                     "split.t_3",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_3), (1 if next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) *"
-                        " gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1)) if config.variant_3 == 'row'"
-                        " else fit(cdiv(N, tile.t_3), 4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1))"
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens' else 1"
+                        " if config.variant_3 == 'segments'"
+                        " else fit(cdiv(N, tile.t_3), max((1 if next_power_of_2(D) * next_power_of_2(R) >= 8192"
+                        " else 2) * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1), 1))"
+                        " if config.variant_3 == 'row' else"
+                        " fit(cdiv(N, tile.t_3), max(4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens' else 1"
+                            " if config.variant_3 == 'segments'"
                             " else fit(cdiv(N, tile.t_3), 4 *"
-                            " ((1 if next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G, tile.g2_3) * (B + 1), 1))) if config.variant_3 == 'row'"
-                            " else fit(cdiv(N, tile.t_3), 4 * (4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1)))"
+                            " max((1 if next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G, tile.g2_3) * (B + 1), 1), 1)) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, tile.t_3), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1), 1))"
                         ),
                     ),
                     group="_3",
@@ -560,6 +665,8 @@ DESCRIPTION = runtime.Description(
                         " else (fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
                         " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4))))"
                         " if config.variant_3 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_3 // 512,"
+                        " min(launch.elements_segments_3 // 128, 4))) if config.variant_3 == 'segments'"
                         " else (fit(32, launch.elements_row_3 // 1024) if gpu.tile < launch.elements_row_3"
                         " else fit(16, max(launch.elements_row_3 // 512, min(launch.elements_row_3 // 128, 4))))"
                         " if config.variant_3 == 'row' else fit(32, launch.elements_looped_3 // 1024)"
@@ -568,12 +675,27 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_3 // 512,"
-                            " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                            "(fit(32, launch.elements_tokens_row_3 // 1024)"
+                            " if gpu.tile // 2 >= launch.elements_tokens_row_3"
+                            " else fit(16, max(launch.elements_tokens_row_3 // 512,"
+                            " min(launch.elements_tokens_row_3 // 128, 4)))) if config.variant_3 == 'tokens_row'"
                             " else fit(32, launch.elements_tokens_3 // 1024) if config.variant_3 == 'tokens'"
+                            " else fit(16, max(launch.elements_segments_3 // 512,"
+                            " min(launch.elements_segments_3 // 128, 4))) if config.variant_3 == 'segments'"
                             " else fit(32, launch.elements_row_3 // 1024) if config.variant_3 == 'row'"
                             " else fit(32, launch.elements_looped_3 // 1024)"
                         ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "stages_3",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else (3 if launch.elements_tokens_3 <= 4096 else 1)"
+                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'segments'"
+                        " else (3 if launch.elements_row_3 <= 4096 else 1) if config.variant_3 == 'row' else 3"
+                        " if launch.elements_looped_3 <= 4096 else 1"
                     ),
                     group="_3",
                 ),
@@ -598,13 +720,18 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_3) * cdiv(G, tile.g2_3) * tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_3 == 'tokens'"
+                        " else (('late' if (cdiv(G, tile.g2_3) * cdiv(B + 1, tile.b_3) * tile.t_3 * tile.g2_3 *"
+                        " tile.r_3 * tile.d_3 * tile.b_3 > 16384 * gpu.sms or cdiv(D, tile.d_3) > 2)"
+                        " and cdiv(G, tile.g2_3) * cdiv(B + 1, tile.b_3) * tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3"
+                        " * tile.b_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_3 == 'segments'"
                         " else (('late' if (cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 *"
                         " next_power_of_2(R) * cdiv(max(D, 1),"
                         " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                         " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_3), split.t_3) > 2)"
                         " and cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 * next_power_of_2(R) *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
@@ -922,19 +1049,34 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part37_tokens_3 + estimate.part54_tokens_3 + estimate.part61_tokens_3) if want_dq"
                 " or want_dk else 0.0) if config.variant_3 == 'tokens'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31_segments_3 + estimate.part31_segments_3 +"
+                " estimate.part33_segments_3 + estimate.part33_segments_3 +"
+                " (0.0 + (estimate.part32_segments_3 if want_dq else 0.0) +"
+                " (estimate.part32_segments_3 if want_dk else 0.0))) / rate.memory, estimate.part42_segments_3,"
+                " estimate.part60_segments_3, (estimate.part61_segments_3 *"
+                " (estimate.part64_segments_3 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part39_segments_3 * estimate.part65_segments_3 + float(estimate.part34_segments_3) *"
+                " (estimate.part65_segments_3 + log2(float(estimate.part7_segments_3)) * 1.0 +"
+                " log2(float(estimate.part7_segments_3)) * 1.0 + log2(float(estimate.part7_segments_3)) * 1.0 +"
+                " log2(float(estimate.part7_segments_3)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part59_segments_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part41_segments_3) + max(estimate.part61_segments_3 * estimate.part64_segments_3 - 1.0,"
+                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part66_segments_3) + fitted.nest_not_overlapped"
+                " * (estimate.part42_segments_3 + estimate.part60_segments_3 + estimate.part66_segments_3)"
+                " if want_dq or want_dk else 0.0) if config.variant_3 == 'segments'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_row_3 + estimate.part2_row_3 +"
                 " estimate.part1_row_3 + estimate.part2_row_3 +"
                 " (0.0 + (estimate.part2_row_3 if want_dq else 0.0) + (estimate.part2_row_3 if want_dk else 0.0))) /"
                 " rate.memory, estimate.part30_row_3, estimate.part46_row_3,"
                 " (estimate.part47_row_3 * (estimate.part48_row_3 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part4_row_3) *"
-                " (0.0 + log2(float(estimate.part19_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0 +"
-                " log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part19_row_3)) * 1.0 +"
-                " log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part45_row_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part29_row_3) +"
-                " max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49_row_3) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part5_row_3 * (0.0 + log2(float(estimate.part19_row_3)) * 1.0 +"
+                " log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0 +"
+                " log2(float(estimate.part19_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0 +"
+                " log2(float(estimate.part17_row_3)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part45_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part29_row_3) + max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part49_row_3) + fitted.nest_not_overlapped *"
                 " (estimate.part30_row_3 + estimate.part46_row_3 + estimate.part49_row_3) if want_dq or want_dk"
                 " else 0.0) if config.variant_3 == 'row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
@@ -1001,7 +1143,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_chunked_1",
                     "4 * min(estimate.part1_chunked_1 * D, estimate.part2_chunked_1 * E) if given.first else 0",
                 ),
-                ("estimate.part4_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5_chunked_1", "min(B * G * R * estimate.part4_chunked_1, N * G * R)"),
                 (
                     "estimate.part6_chunked_1",
@@ -1058,7 +1200,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_chunks_issue", "1.51"),
                 ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "min(B * G * R * estimate.part1_chunked_staged_1, N * G * R)"),
                 ("estimate.part3_chunked_staged_1", "B * G * R * D"),
                 (
@@ -1174,7 +1316,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_factors_latency", "1.63"),
                 ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "min(B * G * R * estimate.part1_chunked_hopper_1, N * G * R)"),
                 ("estimate.part3_chunked_hopper_1", "B * G * R * D"),
                 (
@@ -1332,7 +1474,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1_chunked_2", "B * G * R * E"),
                 ("estimate.part2_chunked_2", "B * G * R * D"),
                 ("estimate.part3_chunked_2", "4 * min(estimate.part1_chunked_2 * D, estimate.part2_chunked_2 * E)"),
-                ("estimate.part4_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5_chunked_2", "min(estimate.part1_chunked_2 * estimate.part4_chunked_2, N * G * R * E)"),
                 (
                     "estimate.part6_chunked_2",
@@ -1395,7 +1537,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_staged_2", "B * G * R * D"),
-                ("estimate.part2_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 (
                     "estimate.part3_chunked_staged_2",
                     "bytes_of(T) * min(estimate.part1_chunked_staged_2 * estimate.part2_chunked_staged_2, N * G * D)",
@@ -1521,7 +1663,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_hopper_2", "B * G * R * D"),
-                ("estimate.part2_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 (
                     "estimate.part3_chunked_hopper_2",
                     "bytes_of(T) * min(estimate.part1_chunked_hopper_2 * estimate.part2_chunked_hopper_2, N * G * D)",
@@ -1686,7 +1828,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * D"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
                 (
                     "estimate.part4",
@@ -2638,6 +2780,482 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part61_tokens_3", "float(estimate.part26_tokens_3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("launch.elements_segments_3", "tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3"),
+                ("estimate.part0_segments_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part1_segments_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_segments_3",
+                    (
+                        "gcd(16, B + 1, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                        " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                        " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_segments_3",
+                    "max(estimate.part2_segments_3 if estimate.part2_segments_3 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part4_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_segments_3",
+                    (
+                        "max(min(estimate.part4_segments_3, tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part6_segments_3",
+                    "cdiv(tile.b_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.b_3, estimate.part5_segments_3)))",
+                ),
+                (
+                    "estimate.part7_segments_3",
+                    "min(tile.d_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_segments_3, tile.b_3))",
+                ),
+                (
+                    "estimate.part8_segments_3",
+                    (
+                        "min(tile.r_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_segments_3, tile.d_3 *"
+                        " tile.b_3))"
+                    ),
+                ),
+                (
+                    "estimate.part9_segments_3",
+                    (
+                        "cdiv(tile.g2_3, min(tile.g2_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part5_segments_3, tile.r_3 * tile.d_3 * tile.b_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_segments_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_segments_3,"
+                        " tile.g2_3 * tile.r_3 * tile.d_3 * tile.b_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_3",
+                    (
+                        "estimate.part6_segments_3 * cdiv(tile.d_3, estimate.part7_segments_3) *"
+                        " cdiv(tile.r_3, estimate.part8_segments_3) * estimate.part9_segments_3 *"
+                        " estimate.part10_segments_3"
+                    ),
+                ),
+                (
+                    "estimate.part12_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_3",
+                    (
+                        "estimate.part6_segments_3 * cdiv(tile.d_3, estimate.part7_segments_3) *"
+                        " estimate.part9_segments_3 * estimate.part10_segments_3"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_3",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14_segments_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14_segments_3)"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part4_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part12_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_3) +"
+                        " float(estimate.part11_segments_3 + estimate.part11_segments_3) + fitted.nest_registers *"
+                        " float(estimate.part11_segments_3), estimate.part16_segments_3 +"
+                        " float(estimate.part14_segments_3 + estimate.part14_segments_3 + estimate.part14_segments_3 +"
+                        " estimate.part14_segments_3) + fitted.nest_registers * float(estimate.part14_segments_3)),"
+                        " estimate.part16_segments_3 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14_segments_3)), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part18_segments_3",
+                    (
+                        "min(min(estimate.part17_segments_3, 255.0), rate.registers /"
+                        " float(config.warps_3 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part19_segments_3", "config.stages_3 if estimate.part5_segments_3 > 1 else 1"),
+                ("estimate.part20_segments_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                (
+                    "estimate.part21_segments_3",
+                    "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_3))) * estimate.part20_segments_3",
+                ),
+                ("estimate.part22_segments_3", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_3))"),
+                ("estimate.part23_segments_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                ("estimate.part24_segments_3", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part25_segments_3",
+                    (
+                        "float(max(estimate.part24_segments_3, 1)) /"
+                        " float(cdiv(max(estimate.part24_segments_3, 1), tile.t_3))"
+                    ),
+                ),
+                (
+                    "estimate.part26_segments_3",
+                    (
+                        "estimate.part21_segments_3 * estimate.part22_segments_3 * estimate.part23_segments_3 *"
+                        " estimate.part25_segments_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part27_segments_3",
+                    (
+                        "estimate.part21_segments_3 * estimate.part23_segments_3 * estimate.part25_segments_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part28_segments_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part18_segments_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part19_segments_3 - 1) *"
+                        " (0.0 + estimate.part26_segments_3 + estimate.part26_segments_3), 0.0 *"
+                        " (0.0 + estimate.part27_segments_3 + estimate.part27_segments_3)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29_segments_3", "tiles(G, tile.g2_3) * tiles(B + 1, tile.b_3)"),
+                (
+                    "estimate.part30_segments_3",
+                    "min(estimate.part28_segments_3 / float(cdiv(estimate.part29_segments_3, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part31_segments_3",
+                    (
+                        "estimate.part0_segments_3 * max(1.0 - estimate.part1_segments_3 /"
+                        " max(estimate.part0_segments_3, 1.0), 0.0) + 1.0 * estimate.part0_segments_3 *"
+                        " max(1.0 - estimate.part1_segments_3 /"
+                        " max(estimate.part0_segments_3 * estimate.part30_segments_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part32_segments_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part33_segments_3",
+                    (
+                        "estimate.part32_segments_3 + 1.0 * estimate.part32_segments_3 *"
+                        " max(1.0 - estimate.part1_segments_3 /"
+                        " max(estimate.part32_segments_3 * estimate.part30_segments_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part34_segments_3", "cdiv(D, tile.d_3) * cdiv(estimate.part24_segments_3, tile.t_3)"),
+                ("estimate.part35_segments_3", "float(estimate.part34_segments_3 * cdiv(R, tile.r_3))"),
+                (
+                    "estimate.part36_segments_3",
+                    (
+                        "estimate.part22_segments_3 * (estimate.part23_segments_3"
+                        " if estimate.part22_segments_3 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_segments_3",
+                    (
+                        "0.0 + estimate.part26_segments_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part25_segments_3"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part36_segments_3 *"
+                        " (estimate.part25_segments_3 if estimate.part36_segments_3 >= float(stride3.readout_5)"
+                        " else 1.0) if stride2.readout_5 == 1 else 1.0), estimate.part20_segments_3 *"
+                        " (estimate.part22_segments_3 if estimate.part20_segments_3 >= float(stride2.readout_5)"
+                        " else 1.0) if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part26_segments_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part25_segments_3 if stride3.readout_6 == 1 else 1.0),"
+                        " estimate.part36_segments_3 * (estimate.part25_segments_3"
+                        " if estimate.part36_segments_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part20_segments_3 *"
+                        " (estimate.part22_segments_3 if estimate.part20_segments_3 >= float(stride2.readout_6)"
+                        " else 1.0) if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part38_segments_3", "estimate.part34_segments_3 * cdiv(D, tile.d_3) * cdiv(R, tile.r_3)"),
+                ("estimate.part39_segments_3", "float(estimate.part34_segments_3 * cdiv(D, tile.d_3))"),
+                (
+                    "estimate.part40_segments_3",
+                    (
+                        "0.0 + estimate.part27_segments_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part25_segments_3"
+                        " if stride3.q == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part25_segments_3 if estimate.part23_segments_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part20_segments_3 *"
+                        " (estimate.part23_segments_3 if estimate.part20_segments_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part27_segments_3"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part25_segments_3 if stride3.k == 1 else 1.0),"
+                        " estimate.part23_segments_3 * (estimate.part25_segments_3"
+                        " if estimate.part23_segments_3 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part20_segments_3 * (estimate.part23_segments_3"
+                        " if estimate.part20_segments_3 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_segments_3",
+                    (
+                        "(0.0 + estimate.part35_segments_3 * estimate.part37_segments_3 +"
+                        " float(estimate.part38_segments_3) * estimate.part37_segments_3 + estimate.part39_segments_3"
+                        " * estimate.part40_segments_3 + float(estimate.part34_segments_3) *"
+                        " (estimate.part40_segments_3 + (estimate.part27_segments_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part25_segments_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part25_segments_3 if estimate.part23_segments_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part20_segments_3 *"
+                        " (estimate.part23_segments_3 if estimate.part20_segments_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part27_segments_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part25_segments_3 if stride3.dk == 1 else 1.0),"
+                        " estimate.part23_segments_3 * (estimate.part25_segments_3"
+                        " if estimate.part23_segments_3 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part20_segments_3 * (estimate.part23_segments_3"
+                        " if estimate.part20_segments_3 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part17_segments_3 - estimate.part18_segments_3) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part34_segments_3 * cdiv(R, tile.r_3), estimate.part38_segments_3,"
+                        " estimate.part34_segments_3 * cdiv(D, tile.d_3), estimate.part34_segments_3,"
+                        " cdiv(D, tile.d_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part42_segments_3",
+                    "float(cdiv(estimate.part29_segments_3, gpu.sms)) * estimate.part41_segments_3 / rate.clock",
+                ),
+                (
+                    "estimate.part43_segments_3",
+                    (
+                        "fitted.nest_issue * float(estimate.part11_segments_3 * 6 +"
+                        " cdiv(tile.r_3, estimate.part8_segments_3) * estimate.part9_segments_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_segments_3,"
+                        " estimate.part4_segments_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11_segments_3, estimate.part12_segments_3)) +"
+                        " (0.0 if min(estimate.part12_segments_3,"
+                        " cdiv(tile.b_3 * tile.d_3 * tile.r_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11_segments_3))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part19_segments_3 > 1"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part44_segments_3",
+                    "cdiv(tile.b_3 * tile.d_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part45_segments_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_segments_3)",
+                ),
+                (
+                    "estimate.part46_segments_3",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part14_segments_3,"
+                        " estimate.part13_segments_3)) + (0.0"
+                        " if min(estimate.part13_segments_3, estimate.part44_segments_3) == 0"
+                        " else estimate.part45_segments_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_segments_3, estimate.part15_segments_3)) +"
+                        " (0.0 if min(estimate.part15_segments_3, estimate.part44_segments_3) == 0"
+                        " else estimate.part45_segments_3)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part47_segments_3",
+                    "min(tile.r_3, cdiv(gpu.warp_size * estimate.part5_segments_3, tile.d_3 * tile.b_3))",
+                ),
+                (
+                    "estimate.part48_segments_3",
+                    (
+                        "float(estimate.part14_segments_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part47_segments_3)) +"
+                        " (fitted.nest_across_warps if estimate.part8_segments_3 > estimate.part47_segments_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part49_segments_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part50_segments_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part51_segments_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part52_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if estimate.part49_segments_3 < 16"
+                        " else estimate.part49_segments_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3 if estimate.part50_segments_3 < 16"
+                        " else estimate.part50_segments_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_segments_3"
+                        " if estimate.part51_segments_3 < 16 else estimate.part51_segments_3, 16, 16 // bytes_of(T))"
+                        " if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part53_segments_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part54_segments_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part55_segments_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part56_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if estimate.part53_segments_3 < 16"
+                        " else estimate.part53_segments_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3 if estimate.part54_segments_3 < 16"
+                        " else estimate.part54_segments_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_segments_3"
+                        " if estimate.part55_segments_3 < 16 else estimate.part55_segments_3, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part57_segments_3",
+                    "min(tile.d_3, cdiv(gpu.warp_size * estimate.part5_segments_3, tile.b_3))",
+                ),
+                (
+                    "estimate.part58_segments_3",
+                    (
+                        "float(estimate.part6_segments_3 * estimate.part9_segments_3 * estimate.part10_segments_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_segments_3)) +"
+                        " (fitted.nest_across_warps if estimate.part7_segments_3 > estimate.part57_segments_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part59_segments_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part35_segments_3 * estimate.part43_segments_3 +"
+                        " float(estimate.part38_segments_3) * estimate.part43_segments_3 + estimate.part39_segments_3"
+                        " * (fitted.nest_issue * float(estimate.part14_segments_3 * 14) + estimate.part46_segments_3 +"
+                        " (0.0 + estimate.part48_segments_3 + estimate.part48_segments_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part34_segments_3) *"
+                        " (fitted.nest_issue * float(estimate.part14_segments_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part6_segments_3 * estimate.part9_segments_3"
+                        " * estimate.part10_segments_3 * ((11 if want_dq and normalise else 0) + 5 +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part46_segments_3 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part14_segments_3, estimate.part52_segments_3)) +"
+                        " (0.0 if min(estimate.part52_segments_3, estimate.part44_segments_3) == 0"
+                        " else estimate.part45_segments_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_segments_3, estimate.part56_segments_3)) +"
+                        " (0.0 if min(estimate.part56_segments_3, estimate.part44_segments_3) == 0"
+                        " else estimate.part45_segments_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part48_segments_3 + estimate.part48_segments_3 + estimate.part58_segments_3"
+                        " + estimate.part58_segments_3 + estimate.part58_segments_3 + estimate.part58_segments_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_segments_3 + estimate.part6_segments_3) + 0.0 +"
+                        " 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part60_segments_3",
+                    (
+                        "float(cdiv(estimate.part29_segments_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part59_segments_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_segments_3",
+                    (
+                        "max(float(cdiv(estimate.part29_segments_3, gpu.sms)) / estimate.part28_segments_3,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62_segments_3",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19_segments_3 - 1)))",
+                ),
+                ("estimate.part63_segments_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part64_segments_3",
+                    (
+                        "0.0 + estimate.part35_segments_3 * estimate.part62_segments_3 +"
+                        " float(estimate.part38_segments_3) * estimate.part62_segments_3 + estimate.part39_segments_3"
+                        " * (2.0 / estimate.part63_segments_3) + float(estimate.part34_segments_3) *"
+                        " (2.0 / estimate.part63_segments_3) + float(cdiv(D, tile.d_3)) *"
+                        " (0.0 / estimate.part63_segments_3) + 1.0 * (0.0 / estimate.part63_segments_3)"
+                    ),
+                ),
+                (
+                    "estimate.part65_segments_3",
+                    "0.0 + log2(float(estimate.part8_segments_3)) * 1.0 + log2(float(estimate.part8_segments_3)) * 1.0",
+                ),
+                ("estimate.part66_segments_3", "float(estimate.part29_segments_3) * fitted.nest_dispatch / rate.clock"),
                 ("launch.elements_row_3", "tile.t_3 * tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)"),
                 ("estimate.part0_row_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
                 (
@@ -2650,25 +3268,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part2_row_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 ("estimate.part3_row_3", "tiles(G, tile.g2_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
-                ("estimate.part4_row_3", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
-                ("estimate.part5_row_3", "1.0 * float(max(D, 1))"),
-                ("estimate.part6_row_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
-                ("estimate.part7_row_3", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part8_row_3", "float(estimate.part7_row_3) / float(cdiv(estimate.part7_row_3, tile.t_3))"),
+                ("estimate.part4_row_3", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part5_row_3", "float(cdiv(cdiv(estimate.part4_row_3, tile.t_3), split.t_3))"),
+                ("estimate.part6_row_3", "1.0 * float(max(D, 1))"),
+                ("estimate.part7_row_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                (
+                    "estimate.part8_row_3",
+                    "float(max(estimate.part4_row_3, 1)) / float(cdiv(max(estimate.part4_row_3, 1), tile.t_3))",
+                ),
                 (
                     "estimate.part9_row_3",
                     (
-                        "estimate.part5_row_3 * float(max(R, 1)) * estimate.part6_row_3 * estimate.part8_row_3 *"
+                        "estimate.part6_row_3 * float(max(R, 1)) * estimate.part7_row_3 * estimate.part8_row_3 *"
                         " float(bytes_of(T_OR_F32))"
                     ),
                 ),
                 (
                     "estimate.part10_row_3",
-                    "float(max(R, 1)) * (estimate.part6_row_3 if float(max(R, 1)) >= float(R) else 1.0)",
+                    "float(max(R, 1)) * (estimate.part7_row_3 if float(max(R, 1)) >= float(R) else 1.0)",
                 ),
                 (
                     "estimate.part11_row_3",
-                    "estimate.part5_row_3 * estimate.part6_row_3 * estimate.part8_row_3 * float(bytes_of(T))",
+                    "estimate.part6_row_3 * estimate.part7_row_3 * estimate.part8_row_3 * float(bytes_of(T))",
                 ),
                 (
                     "estimate.part12_row_3",
@@ -2819,19 +3440,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29_row_3",
                     (
-                        "(0.0 + float(estimate.part4_row_3) *"
-                        " (0.0 + estimate.part9_row_3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.readout_5 == 1 else 1.0),"
-                        " estimate.part10_row_3 * (estimate.part8_row_3"
-                        " if estimate.part10_row_3 >= float(stride3.readout_5) else 1.0)"
+                        "(0.0 + estimate.part5_row_3 * (0.0 + estimate.part9_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_3"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part10_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part10_row_3 >= float(stride3.readout_5) else 1.0)"
                         " if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
                         " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
                         " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
                         " estimate.part11_row_3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.q == 1 else 1.0), estimate.part6_row_3 *"
-                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.q) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.q == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part7_row_3 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_row_3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_3"
                         " if stride3.readout_6 == 1 else 1.0), estimate.part10_row_3 *"
@@ -2840,26 +3460,26 @@ DESCRIPTION = runtime.Description(
                         " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_6) else 1.0)"
                         " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
                         " estimate.part11_row_3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.k == 1 else 1.0), estimate.part6_row_3 *"
-                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.k) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.k == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part7_row_3 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part11_row_3 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dq == 1 else 1.0), estimate.part6_row_3 *"
-                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.dq) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dq == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part7_row_3 >= float(stride3.dq) else 1.0)"
                         " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part11_row_3 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dk == 1 else 1.0), estimate.part6_row_3 *"
-                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.dk) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dk == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part7_row_3 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part27_row_3 - estimate.part28_row_3) *"
-                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part4_row_3, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part4_row_3, tile.t_3), split.t_3), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -2924,7 +3544,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part45_row_3",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_row_3) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_row_3 *"
                         " (fitted.nest_issue * float(estimate.part18_row_3 * estimate.part20_row_3 *"
                         " estimate.part21_row_3 * ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 +"
                         " (3 if want_dk else 0) + (4 if want_dk and normalise else 0)) + estimate.part22_row_3 * 6 +"
@@ -2981,8 +3601,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part48_row_3",
                     (
-                        "0.0 + float(estimate.part4_row_3) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part5_row_3 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -3148,10 +3768,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part19_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
                 ("estimate.part20_looped_3", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_3))"),
                 ("estimate.part21_looped_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
-                ("estimate.part22_looped_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part22_looped_3", "cdiv(N, max(B + 1 - 1, 1))"),
                 (
                     "estimate.part23_looped_3",
-                    "float(estimate.part22_looped_3) / float(cdiv(estimate.part22_looped_3, tile.t_3))",
+                    "float(max(estimate.part22_looped_3, 1)) / float(cdiv(max(estimate.part22_looped_3, 1), tile.t_3))",
                 ),
                 (
                     "estimate.part24_looped_3",
@@ -3200,7 +3820,10 @@ DESCRIPTION = runtime.Description(
                         " max(estimate.part30_looped_3 * estimate.part28_looped_3, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part32_looped_3", "cdiv(D, tile.d_3) * cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                (
+                    "estimate.part32_looped_3",
+                    "cdiv(D, tile.d_3) * cdiv(cdiv(estimate.part22_looped_3, tile.t_3), split.t_3)",
+                ),
                 ("estimate.part33_looped_3", "float(estimate.part32_looped_3 * cdiv(R, tile.r_3))"),
                 (
                     "estimate.part34_looped_3",
@@ -3430,6 +4053,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_3 != 'tokens' or max(launch.elements_tokens_3, 1) <= 65536",
                 "config.variant_3 != 'tokens' or config.warps_3 * gpu.warp_size <= 1024",
                 "config.variant_3 != 'tokens' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'segments' or max(launch.elements_segments_3, 1) <= 65536",
+                "config.variant_3 != 'segments' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'segments' or gpu.pdl or config.overlap_3 == 'none'",
                 "config.variant_3 != 'row' or max(launch.elements_row_3, 1) <= 65536",
                 "config.variant_3 != 'row' or config.warps_3 * gpu.warp_size <= 1024",
                 "config.variant_3 != 'row' or gpu.pdl or config.overlap_3 == 'none'",
@@ -3478,7 +4104,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
                     " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
                     " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
                     " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                     " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
@@ -3534,7 +4160,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
                     " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
                     " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
                     " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                     " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v and stride1.v == 1"
@@ -3581,10 +4207,11 @@ DESCRIPTION = runtime.Description(
                     "config.variant_3 != 'tokens_row' or launch.elements_tokens_row_3 <= 128 * config.warps_3 *"
                     " gpu.warp_size"
                 ),
+                "config.variant_3 != 'tokens_row' or tile.b_3 == 1",
                 "config.variant_3 != 'tokens_row' or tile.d_3 == 1",
                 "config.variant_3 != 'tokens_row' or tile.r_3 == 1",
-                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
                 "config.variant_3 != 'tokens_row' or split.t_3 == 1",
+                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
                 "config.variant_3 != 'tokens' or tile.d_3 <= next_power_of_2(D)",
                 "config.variant_3 != 'tokens' or tile.r_3 <= next_power_of_2(R)",
                 "config.variant_3 != 'tokens' or tile.g2_3 <= next_power_of_2(G)",
@@ -3598,7 +4225,24 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_3"
                 ),
                 "config.variant_3 != 'tokens' or launch.elements_tokens_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'tokens' or tile.b_3 == 1",
                 "config.variant_3 != 'tokens' or split.t_3 == 1",
+                "config.variant_3 != 'segments' or tile.b_3 <= next_power_of_2(B + 1)",
+                "config.variant_3 != 'segments' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'segments' or tile.r_3 <= next_power_of_2(R)",
+                "config.variant_3 != 'segments' or tile.g2_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'segments' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'segments' or"
+                    " min(64, next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G) *"
+                    " next_power_of_2(N)) <= launch.elements_segments_3"
+                ),
+                (
+                    "config.variant_3 != 'segments' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_segments_3"
+                ),
+                "config.variant_3 != 'segments' or launch.elements_segments_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'segments' or split.t_3 == 1",
                 "config.variant_3 != 'row' or tile.g2_3 <= next_power_of_2(G)",
                 "config.variant_3 != 'row' or tile.t_3 <= next_power_of_2(N)",
                 (
@@ -3611,6 +4255,7 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_row_3"
                 ),
                 "config.variant_3 != 'row' or launch.elements_row_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'row' or tile.b_3 == 1",
                 "config.variant_3 != 'row' or tile.d_3 == 1",
                 "config.variant_3 != 'row' or tile.r_3 == 1",
                 "config.variant_3 != 'looped' or tile.d_3 <= next_power_of_2(D)",
@@ -3627,13 +4272,17 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_looped_3"
                 ),
                 "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                "config.variant_3 != 'looped' or tile.b_3 == 1",
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 128), 16)",
                 (
                     "tile.t * (2 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
                     " gpu.shared_bytes"
                 ),
                 "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
-                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or tile.t <="
+                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+                ),
                 (
                     "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
                     " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
@@ -3647,7 +4296,7 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_2 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
                 ),
                 (
                     "config.variant_2 != 'chunked_staged'"
@@ -3663,7 +4312,10 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
                 "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
                 "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
-                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or tile.t <="
+                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+                ),
                 (
                     "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
                     " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
@@ -3677,7 +4329,7 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_1 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
                 ),
                 (
                     "config.variant_1 != 'chunked_staged'"
@@ -5275,10 +5927,12 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",
                         "config.overlap_3",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "'' if config.cache_3 == 'default' else 'evict_first'",
                         "want_dq",
                         "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_3 == 'bypass' else ''",
                         "want_dk",
@@ -5305,6 +5959,8 @@ DESCRIPTION = runtime.Description(
                         "tile.t_3",
                         "tile.g2_3",
                         "config.overlap_3",
+                        "want_dq",
+                        "normalise",
                         (
                             "0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
                             " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
@@ -5318,16 +5974,66 @@ DESCRIPTION = runtime.Description(
                             " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_3, 16)",
+                        "want_dk",
                         "tile.d_3",
                         "divides(tile.d_3, D)",
                         "tile.r_3",
                         "config.stages_3",
                         "'' if config.cache_3 == 'default' else 'evict_first'",
                         "want_dq",
-                        "normalise",
                         "dtype(T)",
                         "'evict_first' if config.cache_3 == 'bypass' else ''",
                         "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_segments_segments",
+                    programs=(
+                        "tiles(G, tile.g2_3) * tiles(B + 1, tile.b_3) if config.variant_3 == 'segments'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout_5", "readout_6"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(B + 1, tile.b_3)",
+                        "G",
+                        "D",
+                        "R",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.g2_3",
+                        "tile.b_3",
+                        (
+                            "gcd(16, B + 1, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                            " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, B + 1, D, stride3.readout_5, stride2.readout_5, stride3.q,"
+                            " stride2.q, stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "divides(tile.b_3, B + 1)",
+                        "config.overlap_3",
+                        "tile.d_3",
+                        "divides(tile.d_3, D)",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "tile.r_3",
+                        "normalise",
                     ),
                 ),
                 runtime.Launch(
@@ -5439,9 +6145,9 @@ DESCRIPTION = runtime.Description(
                             " else 0, stride2.dk if want_dk else 0) < 16 else 1"
                         ),
                         "tile.d_3",
+                        "config.stages_3",
                         "divides(tile.d_3, D)",
                         "tile.t_3",
-                        "config.stages_3",
                         "want_dq",
                         (
                             "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
@@ -5462,13 +6168,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="49168e466cc4",
+            digest="230c7c186eb4",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "variant_1",
-                    ("loop", "stepwise"),
+                    ("loop", "loop_hopper", "stepwise"),
                     (
                         "'loop' if next_power_of_2(D) <= 32768 else 'stepwise' if next_power_of_2(D) > 32768"
                         " else 'loop' if next_power_of_2(D) <= 32768 else 'stepwise'"
@@ -5476,6 +6182,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "'loop' if next_power_of_2(D) <= 32768 else 'loop' if next_power_of_2(D) <= 32768"
+                            " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
+                            " if next_power_of_2(D) <= 32768 else 'stepwise'"
+                        ),
+                        (
+                            "'loop_hopper' if gpu.capability == 90"
+                            " and 4 * (3 + next_power_of_2(D)) <= gpu.shared_bytes // 2"
+                            " and next_power_of_2(D) <= 2048 else 'loop' if next_power_of_2(D) <= 32768"
                             " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
                             " if next_power_of_2(D) <= 32768 else 'stepwise'"
                         ),
@@ -5490,21 +6203,60 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, max(4096 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
+                    (
+                        "fit(E, max(4096 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                        " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                    ),
                     alternatives=(
-                        "fit(E, max(1024 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
-                        "fit(E, max(256 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
-                        "fit(E, max(64 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
+                        (
+                            "fit(E, max(1024 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
+                        (
+                            "fit(E, max(256 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
+                        (
+                            "fit(E, max(64 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
                     "stages_1",
                     (1, 2, 3, 4),
-                    "(4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1) if config.variant_1 == 'loop' else 1",
+                    "(4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1) if config.variant_1 == 'loop' else 1",
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.t_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'loop' else"
+                        " fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
+                        " if config.variant_1 == 'loop_hopper' else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "tile.h_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
@@ -5534,7 +6286,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16, max(launch.elements_loop_1 // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
                         " if 16 * next_power_of_2(D) <= launch.elements_loop_1 else 1, 1))"
-                        " if config.variant_1 == 'loop' else 8"
+                        " if config.variant_1 == 'loop' else"
+                        " fit(min(tile.e_1, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                        " max(tile.e_1 * next_power_of_2(D) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                        " if config.variant_1 == 'loop_hopper' else 8"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "lanes.d_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'loop' else"
+                        " fit(min(next_power_of_2(D), gpu.warp_size),"
+                        " max(2 * config.warps_1 * gpu.warp_size // tile.e_1, config.warps_1 * gpu.warp_size //"
+                        " tile.e_1, 1) if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps_1 * gpu.warp_size // tile.e_1, 1))"
+                        " if config.variant_1 == 'loop_hopper' else 1"
                     ),
                     group="_1",
                 ),
@@ -5566,27 +6336,37 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "row"),
+                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "segments", "split", "row", "looped"),
                     (
                         "'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
-                        " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
                         " if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                        " if (stride2.g == stride1.g * G * R or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                        " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                        " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                        " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                        " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                        " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <= 512"
+                        " else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                         " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                         " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                         " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'tokens_row'"
                     ),
                     alternatives=(
                         (
@@ -5594,43 +6374,159 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
                             " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
                             " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                            " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                            " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                            " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <="
+                            " 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_row'"
                         ),
                         (
                             "'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
                             " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
                             " if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R) else 'tokens_row_flat'"
-                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                            " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                            " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                            " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <="
+                            " 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
                             " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
                             " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
                             " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1) else 'row'"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens_row' if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens_row_flat'"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                            " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                            " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                            " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <="
+                            " 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens' if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens_row_flat'"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                            " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                            " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                            " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <="
+                            " 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_row'"
+                        ),
+                        (
+                            "'segments' if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R"
+                            " * D) <= 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_flat'"
+                            " if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R) else 'tokens_row'"
+                            " if max(1, next_power_of_2(R) * next_power_of_2(D)) <= 16384"
+                            " and not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'tokens'"
+                            " if not ((stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * G * R - 1)), G * R)) else 'segments'"
+                            " if max(cdiv(N, max(B + 1 - 1, 1)) * G * R, G * cdiv(N, max(B + 1 - 1, 1)) * R * D) <="
+                            " 512 else 'tokens_row_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_flat' if (stride2.g == stride1.g * G * R or N == 1)"
+                            " and (not want_dg or stride2.dg == stride1.dg * G * R or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * G * R or N == 1)"
+                            " else 'tokens_row'"
                         ),
                     ),
                     group="_2",
@@ -5652,49 +6548,275 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens_flat' else 1"
+                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(D, 2 * gpu.tile) if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
+                    "tile.h_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(G * R, 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64)"
+                            " if stride1.readout_3 > 1 or stride1.g > 1 or stride1.readout_4 > 1"
+                            " or 5 * G * R < 4 * fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
+                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64)"
+                            " if stride1.readout_3 > 1 or stride1.g > 1 or stride1.readout_4 > 1"
+                            " or 5 * G * R < 4 * fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
+                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(G * R, min(2 * gpu.tile, 64) if stride1.readout_3 > 1 or stride1.g > 1"
+                            " or stride1.readout_4 > 1 or 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) *"
+                            " cdiv(G * R, fit(G * R, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R,"
+                            " min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
+                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)), 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R,"
+                            " min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))) *"
+                            " cdiv(G * R, fit(G * R, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(G * R, min(2 * gpu.tile, 64 if 8 * G * R >= 448 * cdiv(G * R, 64) else 32"
+                            " if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+                            " if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) * cdiv(G * R, fit(G * R, 2 * gpu.tile))"
+                            " else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(D, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(D, min(gpu.tile // 2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile // 2, 64)) * cdiv(D, fit(D, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob("stages_segments_2", (1, 2, 3, 4), "1", group="_2_segments_2"),
+                runtime.Knob("cache_segments_2", ("default", "stream", "bypass"), "'default'", group="_2_segments_2"),
+                runtime.Knob(
+                    "tile.d_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(G * R, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(G * R, 8192 if G * R > 8192 else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(G * R, min(2 * gpu.tile, 64 if 8 * G * R >= 448 * cdiv(G * R, 64) else 32"
+                            " if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+                            " if 5 * G * R < 4 * fit(G * R, 2 * gpu.tile) * cdiv(G * R, fit(G * R, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob("cache_looped_2", ("default", "stream", "bypass"), "'default'", group="_2_looped_2"),
+                runtime.Knob(
                     "tile.r_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else fit(R, 2 * gpu.tile // tile.d_2)"
-                        " if config.variant_2 == 'tokens_flat' else 1"
+                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(R, 2 * gpu.tile // tile.d_2) if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else fit(R, 2 * gpu.tile // tile.d_2)"
+                        " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(R, 4 * (2 * gpu.tile // tile.d_2)) if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.b_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(B + 1, min(gpu.tile // 2 // max(1, tile.d_segments_2), 64))"
+                        " if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2 // max(1, tile.d_segments_2), 64"
+                            " if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2 // max(1, tile.d_segments_2), 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2 // max(1, tile.d_segments_2), 64)))"
+                            " else min(gpu.tile // 2 // max(1, tile.d_segments_2), 64))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.r_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(R, 2 * gpu.tile // tile.d_looped_2)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_looped_2, gpu.tile // 2 // tile.d_looped_2))"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.g2_2",
@@ -5703,7 +6825,12 @@ DESCRIPTION = runtime.Description(
                         "fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
                         " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
                         " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_2 == 'tokens_row'"
+                        " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(G, 2 * gpu.tile // (tile.r_2 * tile.d_2)) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
@@ -5713,10 +6840,106 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
                             " (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(G, min(min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_2 == 'tokens_row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.r_2 * tile.d_2), G * N // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'segments'"
+                            " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.r_2 * tile.d_2))) if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.h_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(G * R, min(gpu.tile // 2 // tile.b_segments_2, 64"
+                        " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+                        " if 5 * G * R < 4 * fit(G * R, gpu.tile // 2 // tile.b_segments_2) *"
+                        " cdiv(G * R, fit(G * R, gpu.tile // 2 // tile.b_segments_2))"
+                        " else gpu.tile // 2 // tile.b_segments_2) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(G * R, 8192 if G * R > 8192"
+                            " else min(gpu.tile // 2 // tile.b_segments_2, 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R, gpu.tile // 2 // tile.b_segments_2) *"
+                            " cdiv(G * R, fit(G * R, gpu.tile // 2 // tile.b_segments_2))"
+                            " else gpu.tile // 2 // tile.b_segments_2) if config.variant_2 == 'segments' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(G * R, min(min(gpu.tile // 2 // tile.b_segments_2, 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R, gpu.tile // 2 // tile.b_segments_2) *"
+                            " cdiv(G * R, fit(G * R, gpu.tile // 2 // tile.b_segments_2))"
+                            " else gpu.tile // 2 // tile.b_segments_2, 64 if 8 * G * R >= 448 * cdiv(G * R, 64)"
+                            " else 32 if 8 * G * R >= 224 * cdiv(G * R, 32) else 16)"
+                            " if 5 * G * R < 4 * fit(G * R, gpu.tile // 2 // tile.b_segments_2) *"
+                            " cdiv(G * R, fit(G * R, gpu.tile // 2 // tile.b_segments_2))"
+                            " else min(gpu.tile // 2 // tile.b_segments_2, 64"
+                            " if 8 * G * R >= 448 * cdiv(G * R, 64) else 32 if 8 * G * R >= 224 * cdiv(G * R, 32)"
+                            " else 16) if 5 * G * R < 4 * fit(G * R, gpu.tile // 2 // tile.b_segments_2) *"
+                            " cdiv(G * R, fit(G * R, gpu.tile // 2 // tile.b_segments_2))"
+                            " else gpu.tile // 2 // tile.b_segments_2) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.r_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(R, gpu.tile // 2 // (tile.b_segments_2 * tile.d_segments_2))"
+                        " if config.variant_2 == 'segments' else 1"
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.h_looped_2, tile.r_looped_2 * tile.d_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h_looped_2, tile.r_looped_2 * tile.d_looped_2), gpu.tile //"
+                            " 2 // max(tile.h_looped_2, tile.r_looped_2 * tile.d_looped_2)))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                            " max(tile.h_looped_2, tile.r_looped_2 * tile.d_looped_2) // 16)"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.t_2",
@@ -5727,8 +6950,15 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
                         " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile //"
+                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R) * next_power_of_2(D)))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
@@ -5739,11 +6969,172 @@ DESCRIPTION = runtime.Description(
                             " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), gpu.tile // 2 //"
                             " (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
+                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R)"
+                            " * next_power_of_2(D)), gpu.tile // 2 //"
                             " max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R) *"
-                            " next_power_of_2(D)), gpu.tile // 2 //"
+                            " next_power_of_2(D)))) if config.variant_2 == 'row' else 1"
+                        ),
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)) > 1"
+                            " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * G * R // (2 * gpu.sms))) // tile.h_2)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.h_2)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R)"
+                            " * next_power_of_2(D)), gpu.tile // 2 //"
                             " max(next_power_of_2(G * R), next_power_of_2(G) * next_power_of_2(R) *"
-                            " next_power_of_2(D))))"
+                            " next_power_of_2(D)))) if config.variant_2 == 'row' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.t_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 //"
+                        " max(tile.h_segments_2 * tile.b_segments_2, tile.r_segments_2 * tile.b_segments_2 *"
+                        " tile.d_segments_2)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 //"
+                            " max(tile.h_segments_2 * tile.b_segments_2, tile.r_segments_2 * tile.b_segments_2 *"
+                            " tile.d_segments_2) // 16) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(G, 2 * gpu.tile // (tile.t_looped_2 * tile.r_looped_2 * tile.d_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.t_looped_2 * tile.r_looped_2 * tile.d_looped_2),"
+                            " gpu.tile // 2 // (tile.t_looped_2 * tile.r_looped_2 * tile.d_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "split.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, tile.t_looped_2), max(4 * gpu.sms // max(B + 1, 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_looped_2), 4 * max(4 * gpu.sms // max(B + 1, 1), 1))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "split.t_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(G * R, tile.h_2) * (B + 1), 1), 1))"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, tile.t_2), max((1 if next_power_of_2(G * R) * next_power_of_2(G) *"
+                        " next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1), 1))"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_2) * (B + 1), 1), 1))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max((1 if next_power_of_2(G * R) * next_power_of_2(G) * next_power_of_2(D) *"
+                            " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1), 1))"
+                            " if config.variant_2 == 'row' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            " else fit(16, max(launch.elements_tokens_2 // 512,"
+                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else fit(32, launch.elements_split_2 // 1024)"
+                            " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
@@ -5759,52 +7150,92 @@ DESCRIPTION = runtime.Description(
                         " and stride1.readout_4 == 1 and aligned.readout_4 > 0"
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0)"
                         " and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0) else 1) > 1 else 3"
-                        " if launch.elements_tokens_flat_2 <= 2730 else 1) if config.variant_2 == 'tokens_flat' else 1"
+                        " if launch.elements_tokens_flat_2 <= 2730 else 1) if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else (1 if (16 // min(4, bytes_of(U))"
+                        " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                        " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                        " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U)))) and"
+                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
+                        " % (16 // min(4, bytes_of(U)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 2730"
+                        " else 1) if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else (3 if launch.elements_split_2 <= 2730 else 1) if config.variant_2 == 'split'"
+                        " else (3 if launch.elements_row_2 <= 1638 else 1) if config.variant_2 == 'row' else 1"
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "split.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "tile.g2_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(G * R) * next_power_of_2(G) *"
-                        " next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1))"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(G, gpu.tile // 2 // (tile.t_segments_2 * tile.r_segments_2 * tile.b_segments_2 *"
+                        " tile.d_segments_2)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "warps_looped_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " ((1 if next_power_of_2(G * R) * next_power_of_2(G) * next_power_of_2(D) *"
-                            " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B + 1, 1)))"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else 1 if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
                         ),
                     ),
-                    group="_2",
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
+                    "stages_looped_2",
+                    (1, 2, 3, 4),
                     (
-                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4)))"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 1638 else 1"
                     ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(32, launch.elements_row_2 // 1024)"
-                        ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "overlap_looped_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none' if config.variant_2 == 'tokens_row'"
+                        " else 'none' if config.variant_2 == 'tokens' else 'none'"
+                        " if config.variant_2 == 'segments' else 'none' if config.variant_2 == 'split' else 'none'"
+                        " if config.variant_2 == 'row' else"
+                        " ('late' if ((B + 1) * split.t_looped_2 *"
+                        " max(tile.t_looped_2 * tile.h_looped_2, tile.g2_looped_2 * tile.t_looped_2 * tile.r_looped_2"
+                        " * tile.d_looped_2) > 16384 * gpu.sms"
+                        " or max(cdiv(G * R, tile.h_looped_2), cdiv(G, tile.g2_looped_2)) > 2)"
+                        " and (B + 1) * split.t_looped_2 *"
+                        " max(tile.t_looped_2 * tile.h_looped_2, tile.g2_looped_2 * tile.t_looped_2 * tile.r_looped_2"
+                        " * tile.d_looped_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "overlap_2",
@@ -5816,7 +7247,18 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if cdiv(N * G * R, tile.t_h_2) * tile.t_h_2 > 16384 * gpu.sms"
                         " and cdiv(N * G * R, tile.t_h_2) * tile.t_h_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else ('late' if ((B + 1) * split.t_2 *"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(G * R, tile.h_2) * tile.t_2 * tile.h_2 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens'"
+                        " else 'none' if config.variant_2 == 'segments'"
+                        " else (('late' if (cdiv(G * R, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 > 16384"
+                        " * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
+                        " and cdiv(G * R, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else (('late' if ((B + 1) * split.t_2 *"
                         " max(tile.t_2 * cdiv(max(G * R, 1),"
                         " cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024 and divides(64, G * R)"
                         " else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R)) *"
@@ -5827,7 +7269,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                         " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D))) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
                         " and (B + 1) * split.t_2 * max(tile.t_2 *"
                         " cdiv(max(G * R, 1), cdiv(next_power_of_2(G * R), 8 if next_power_of_2(G * R) >= 1024"
                         " and divides(64, G * R) else 4) if next_power_of_2(G * R) >= 128 else next_power_of_2(G * R))"
@@ -5838,9 +7280,39 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                         " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D))) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'row' else 'none'"
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "warps_segments_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_2 // 512,"
+                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments' else 1"
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "overlap_segments_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none' if config.variant_2 == 'tokens_row'"
+                        " else 'none' if config.variant_2 == 'tokens'"
+                        " else (('late' if (cdiv(B + 1, tile.b_segments_2) *"
+                        " max(tile.t_segments_2 * tile.h_segments_2 * tile.b_segments_2, tile.g2_segments_2 *"
+                        " tile.t_segments_2 * tile.r_segments_2 * tile.b_segments_2 * tile.d_segments_2) > 16384 *"
+                        " gpu.sms or max(cdiv(G * R, tile.h_segments_2), cdiv(G, tile.g2_segments_2)) > 2)"
+                        " and cdiv(B + 1, tile.b_segments_2) *"
+                        " max(tile.t_segments_2 * tile.h_segments_2 * tile.b_segments_2, tile.g2_segments_2 *"
+                        " tile.t_segments_2 * tile.r_segments_2 * tile.b_segments_2 * tile.d_segments_2) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'segments'"
+                        " else 'none'"
+                    ),
+                    group="_2_segments_2",
                 ),
             ),
             estimate=(
@@ -5865,6 +7337,32 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part4_loop_1) * ((600.0 / float(config.stages_1) + 160.0) * fitted.scan_loop_latency"
                 " + 0.0 / rate.mma + estimate.part15_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
                 " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part3_loop_hopper_1 +"
+                " estimate.part0_loop_hopper_1 + 4 * estimate.part5_loop_hopper_1 + estimate.part6_loop_hopper_1 +"
+                " bytes_of(U) * estimate.part5_loop_hopper_1 + estimate.part7_loop_hopper_1 +"
+                " estimate.part9_loop_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part10_loop_hopper_1 + float(estimate.part3_loop_hopper_1) *"
+                " estimate.part11_loop_hopper_1 + estimate.part10_loop_hopper_1 +"
+                " float(4 * estimate.part5_loop_hopper_1 * tiles(E, tile.e_1)) * 8.0 +"
+                " float(estimate.part6_loop_hopper_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0) +"
+                " float(bytes_of(U) * estimate.part5_loop_hopper_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(U)), 1.0) + float(estimate.part7_loop_hopper_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " (estimate.part12_loop_hopper_1 if abs(estimate.part12_loop_hopper_1) >= 4.611686018427388e+18"
+                " else float(estimate.part9_loop_hopper_1)) * estimate.part11_loop_hopper_1) / rate.l2,"
+                " float(estimate.part13_loop_hopper_1 * estimate.part4_loop_hopper_1) *"
+                " (estimate.part16_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part13_loop_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part15_loop_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.e_1 * 3 + next_power_of_2(D)) + 1024), 32))),"
+                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part4_loop_hopper_1) *"
+                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.d_1)) * 1.0)) * fitted.scan_hopper_loop_latency"
+                " + 0.0 / rate.mma + estimate.part16_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop_hopper'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_stepwise_1 + estimate.part3_stepwise_1 +"
                 " estimate.part0_stepwise_1 + 4 * estimate.part5_stepwise_1 + estimate.part6_stepwise_1 + bytes_of(U)"
@@ -5904,7 +7402,7 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part23) / max(min(min(rate.registers /"
                 " (min(estimate.part24, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part4) * ((600.0 / float(config.stages) + 400.0) * fitted.scan_replay_latency + 0.0"
+                " (float(estimate.part4) * ((600.0 / float(config.stages) + 480.0) * fitted.scan_replay_latency + 0.0"
                 " / rate.mma + estimate.part25 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
@@ -5974,6 +7472,109 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part92_tokens_flat_2) + fitted.nest_not_overlapped *"
                 " (estimate.part69_tokens_flat_2 + estimate.part86_tokens_flat_2 + estimate.part92_tokens_flat_2)"
                 " if want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_flat'"
+                " else 0.0 + (estimate.part0_tokens_row_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
+                " float(estimate.part2_tokens_row_2 * 4) + estimate.part4_tokens_row_2 +"
+                " (0.0 + (float(estimate.part2_tokens_row_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part2_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part26_tokens_row_2, estimate.part38_tokens_row_2,"
+                " (estimate.part39_tokens_row_2 * (estimate.part40_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part37_tokens_row_2 * estimate.part41_tokens_row_2 +"
+                " estimate.part25_tokens_row_2) + max(estimate.part39_tokens_row_2 * estimate.part40_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part26_tokens_row_2 + estimate.part38_tokens_row_2 +"
+                " estimate.part42_tokens_row_2) if want_dg or want_dbeta else 0.0) +"
+                " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part44_tokens_row_2 + estimate.part45_tokens_row_2 + estimate.part44_tokens_row_2 +"
+                " estimate.part45_tokens_row_2 + (0.0 + (estimate.part45_tokens_row_2 if want_dq else 0.0) +"
+                " (estimate.part45_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part72_tokens_row_2,"
+                " estimate.part87_tokens_row_2, (estimate.part88_tokens_row_2 *"
+                " (estimate.part40_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part62_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part60_tokens_row_2)) * 1.0 + log2(float(estimate.part60_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part62_tokens_row_2)) * 1.0 + log2(float(estimate.part60_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part60_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part86_tokens_row_2 * estimate.part41_tokens_row_2 + estimate.part71_tokens_row_2) +"
+                " max(estimate.part88_tokens_row_2 * estimate.part40_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part89_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part72_tokens_row_2 + estimate.part87_tokens_row_2 + estimate.part89_tokens_row_2)"
+                " if want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_row'"
+                " else 0.0 + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part4_tokens_2 +"
+                " float(estimate.part2_tokens_2 * 4) + estimate.part4_tokens_2 +"
+                " (0.0 + (float(estimate.part2_tokens_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part2_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part26_tokens_2, estimate.part38_tokens_2,"
+                " (estimate.part39_tokens_2 * ((0.0 + 1.0 * estimate.part40_tokens_2) * fitted.nest_memory_latency +"
+                " 0.0 * fitted.nest_shuffle_latency + estimate.part37_tokens_2 * estimate.part41_tokens_2 +"
+                " estimate.part25_tokens_2) + max(estimate.part39_tokens_2 * (0.0 + 1.0 * estimate.part40_tokens_2) -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42_tokens_2) +"
+                " fitted.nest_not_overlapped * (estimate.part26_tokens_2 + estimate.part38_tokens_2 +"
+                " estimate.part42_tokens_2) if want_dg or want_dbeta else 0.0) +"
+                " (estimate.part0_tokens_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part70_tokens_2 + estimate.part70_tokens_2 + estimate.part72_tokens_2 +"
+                " estimate.part72_tokens_2 + estimate.part1_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0), 0.0) +"
+                " (0.0 + (estimate.part71_tokens_2 if want_dq else 0.0) +"
+                " (estimate.part71_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part78_tokens_2,"
+                " estimate.part95_tokens_2, (estimate.part96_tokens_2 *"
+                " (estimate.part99_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part100_tokens_2 + 0.0 + estimate.part100_tokens_2 + 1.0 *"
+                " (0.0 + log2(float(estimate.part49_tokens_2)) * 1.0 + log2(float(estimate.part49_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part49_tokens_2)) * 1.0 + log2(float(estimate.part49_tokens_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part94_tokens_2 * estimate.part41_tokens_2 +"
+                " estimate.part77_tokens_2) + max(estimate.part96_tokens_2 * estimate.part99_tokens_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part101_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part78_tokens_2 + estimate.part95_tokens_2 + estimate.part101_tokens_2) if want_dq"
+                " or want_dk else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_segments_2)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part2_segments_2 + float(estimate.part0_segments_2 * 4) + estimate.part2_segments_2"
+                " + estimate.part42_segments_2 + estimate.part42_segments_2 + estimate.part44_segments_2 +"
+                " estimate.part44_segments_2 + (0.0 + (float(estimate.part0_segments_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part0_segments_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (estimate.part43_segments_2 if want_dq else 0.0) +"
+                " (estimate.part43_segments_2 if want_dk else 0.0))) / rate.memory, estimate.part55_segments_2,"
+                " estimate.part84_segments_2, (estimate.part85_segments_2 *"
+                " (estimate.part88_segments_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part50_segments_2) * estimate.part89_segments_2 + estimate.part53_segments_2 *"
+                " (estimate.part89_segments_2 + log2(float(estimate.part17_segments_2)) * 1.0 +"
+                " log2(float(estimate.part17_segments_2)) * 1.0 + log2(float(estimate.part17_segments_2)) * 1.0 +"
+                " log2(float(estimate.part17_segments_2)) * 1.0) + 0.0 + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part83_segments_2 * max(float(config.warps_segments_2) / 4.0,"
+                " fitted.nest_instruction_latency) + estimate.part54_segments_2) +"
+                " max(estimate.part85_segments_2 * estimate.part88_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part90_segments_2) + fitted.nest_not_overlapped *"
+                " (estimate.part55_segments_2 + estimate.part84_segments_2 + estimate.part90_segments_2) if want_dg"
+                " or want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'segments'"
+                " else 0.0 + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part3_split_2 + float(estimate.part1_split_2 * 4) +"
+                " estimate.part3_split_2 + (0.0 + (float(estimate.part1_split_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part1_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part24_split_2, estimate.part35_split_2,"
+                " (estimate.part37_split_2 * (estimate.part39_split_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part34_split_2 * estimate.part40_split_2 +"
+                " estimate.part23_split_2) + max(estimate.part37_split_2 * estimate.part39_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part41_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part24_split_2 + estimate.part35_split_2 + estimate.part41_split_2) if want_dg"
+                " or want_dbeta else 0.0) + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part69_split_2 + estimate.part69_split_2 +"
+                " estimate.part71_split_2 + estimate.part71_split_2 +"
+                " (0.0 + (estimate.part70_split_2 if want_dq else 0.0) +"
+                " (estimate.part70_split_2 if want_dk else 0.0))) / rate.memory, estimate.part80_split_2,"
+                " estimate.part97_split_2, (estimate.part98_split_2 *"
+                " (estimate.part100_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part77_split_2 * estimate.part101_split_2 + float(estimate.part72_split_2) *"
+                " (estimate.part101_split_2 + log2(float(estimate.part48_split_2)) * 1.0 +"
+                " log2(float(estimate.part48_split_2)) * 1.0 + log2(float(estimate.part48_split_2)) * 1.0 +"
+                " log2(float(estimate.part48_split_2)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part96_split_2 * estimate.part40_split_2 + estimate.part79_split_2) +"
+                " max(estimate.part98_split_2 * estimate.part100_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part102_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part80_split_2 + estimate.part97_split_2 + estimate.part102_split_2) if want_dq"
+                " or want_dk else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + float(estimate.part0_row_2 * 4) +"
                 " estimate.part2_row_2 + estimate.part4_row_2 + estimate.part5_row_2 + estimate.part4_row_2 +"
@@ -5982,16 +7583,33 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part5_row_2 if want_dq else 0.0) + (estimate.part5_row_2 if want_dk else 0.0))) /"
                 " rate.memory, estimate.part42_row_2, estimate.part68_row_2,"
                 " (estimate.part69_row_2 * (estimate.part70_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part7_row_2) *"
-                " (0.0 + log2(float(estimate.part32_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0 +"
-                " log2(float(estimate.part30_row_2)) * 1.0 + log2(float(estimate.part32_row_2)) * 1.0 +"
-                " log2(float(estimate.part30_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part67_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part41_row_2) +"
-                " max(estimate.part69_row_2 * estimate.part70_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part71_row_2) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part8_row_2 * (0.0 + log2(float(estimate.part32_row_2)) * 1.0 +"
+                " log2(float(estimate.part30_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0 +"
+                " log2(float(estimate.part32_row_2)) * 1.0 + log2(float(estimate.part30_row_2)) * 1.0 +"
+                " log2(float(estimate.part30_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part67_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part41_row_2) + max(estimate.part69_row_2 * estimate.part70_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part71_row_2) + fitted.nest_not_overlapped *"
                 " (estimate.part42_row_2 + estimate.part68_row_2 + estimate.part71_row_2) if want_dg or want_dbeta"
-                " or want_dq or want_dk else 0.0))"
+                " or want_dq or want_dk else 0.0) if config.variant_2 == 'row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_2)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part2_looped_2 + float(estimate.part0_looped_2 * 4) + estimate.part2_looped_2 +"
+                " estimate.part40_looped_2 + estimate.part40_looped_2 + estimate.part42_looped_2 +"
+                " estimate.part42_looped_2 + (0.0 + (float(estimate.part0_looped_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part0_looped_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (estimate.part41_looped_2 if want_dq else 0.0) + (estimate.part41_looped_2 if want_dk else 0.0))) /"
+                " rate.memory, estimate.part53_looped_2, estimate.part82_looped_2,"
+                " (estimate.part83_looped_2 * (estimate.part86_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part50_looped_2 * estimate.part87_looped_2 + float(estimate.part45_looped_2) *"
+                " (estimate.part87_looped_2 + log2(float(estimate.part16_looped_2)) * 1.0 +"
+                " log2(float(estimate.part16_looped_2)) * 1.0 + log2(float(estimate.part16_looped_2)) * 1.0 +"
+                " log2(float(estimate.part16_looped_2)) * 1.0) + 0.0 + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part81_looped_2 * max(float(config.warps_looped_2) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part52_looped_2) + max(estimate.part83_looped_2 * estimate.part86_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part88_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part53_looped_2 + estimate.part82_looped_2 + estimate.part88_looped_2) if want_dg"
+                " or want_dbeta or want_dq or want_dk else 0.0))"
             ),
             terms=(
                 ("aligned.s_checkpoints", "True"),
@@ -5999,8 +7617,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride4.s_checkpoints",
                     (
-                        "G * R * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
+                        "G * R * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
                     ),
                 ),
                 ("stride3.s_checkpoints", "D * E if G * R > 1 else 0"),
@@ -6009,8 +7628,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_checkpoints",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * G * R * D * E"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * G * R * D * E"
                     ),
                 ),
                 ("aligned.readout", "True"),
@@ -6040,8 +7660,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride5.s_chunk",
                     (
-                        "B * G * R * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
+                        "B * G * R * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
                     ),
                 ),
                 ("stride4.s_chunk", "G * R * D * E if B > 1 else 0"),
@@ -6051,8 +7672,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_chunk",
                     (
-                        "(1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) * B * G * R * D * E"
+                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " * B * G * R * D * E"
                     ),
                 ),
                 ("launch.elements_loop_1", "tile.h_1 * next_power_of_2(D) * tile.e_1"),
@@ -6063,7 +7685,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_loop_1",
                     "4 * min(estimate.part1_loop_1 * D, estimate.part2_loop_1 * E) if given.first else 0",
                 ),
-                ("estimate.part4_loop_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5_loop_1", "min(B * G * R * estimate.part4_loop_1, N * G * R)"),
                 (
                     "estimate.part6_loop_1",
@@ -6076,8 +7698,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8_loop_1",
                     (
-                        "(N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                        "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)"
                     ),
                 ),
                 (
@@ -6120,6 +7743,75 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_dram", "1.53"),
                 ("fitted.scan_loop_latency", "1.51"),
                 ("fitted.scan_loop_issue", "2.19"),
+                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_loop_hopper_1", "B * G * R * E"),
+                ("estimate.part2_loop_hopper_1", "B * G * R * D"),
+                (
+                    "estimate.part3_loop_hopper_1",
+                    "4 * min(estimate.part1_loop_hopper_1 * D, estimate.part2_loop_hopper_1 * E) if given.first else 0",
+                ),
+                ("estimate.part4_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part5_loop_hopper_1", "min(B * G * R * estimate.part4_loop_hopper_1, N * G * R)"),
+                (
+                    "estimate.part6_loop_hopper_1",
+                    "bytes_of(T) * min(estimate.part2_loop_hopper_1 * estimate.part4_loop_hopper_1, N * G * D)",
+                ),
+                (
+                    "estimate.part7_loop_hopper_1",
+                    "bytes_of(T) * min(estimate.part1_loop_hopper_1 * estimate.part4_loop_hopper_1, N * G * R * E)",
+                ),
+                (
+                    "estimate.part8_loop_hopper_1",
+                    (
+                        "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_loop_hopper_1",
+                    (
+                        "4 * min(estimate.part1_loop_hopper_1 * D * estimate.part4_loop_hopper_1,"
+                        " estimate.part8_loop_hopper_1 * G * R * D * E)"
+                    ),
+                ),
+                (
+                    "estimate.part10_loop_hopper_1",
+                    "float(estimate.part0_loop_hopper_1 * tiles(G * R, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part11_loop_hopper_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
+                (
+                    "estimate.part12_loop_hopper_1",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(E) * float(D) *"
+                        " float(estimate.part4_loop_hopper_1), float(estimate.part8_loop_hopper_1) * float(G * R) *"
+                        " float(D) * float(E))"
+                    ),
+                ),
+                ("estimate.part13_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part14_loop_hopper_1", "max(tile.e_1 * lanes.d_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part15_loop_hopper_1",
+                    (
+                        "32.0 + 1.5 * float(tile.e_1) * float(next_power_of_2(D)) * 1.0 /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part16_loop_hopper_1",
+                    (
+                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 3 *"
+                        " max(next_power_of_2(D) * tile.e_1, config.warps_1 * gpu.warp_size) + 2 *"
+                        " max(tile.e_1, config.warps_1 * gpu.warp_size) + tile.e_1 * 11 + next_power_of_2(D) * 15 + 3"
+                        " * estimate.part14_loop_hopper_1 + config.warps_1 * gpu.warp_size *"
+                        " cdiv(next_power_of_2(D), 4 * lanes.d_1)) + 2.0 * (log2(float(lanes.d_1)) * 1.0) *"
+                        " float(estimate.part14_loop_hopper_1) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
+                        " max(estimate.part15_loop_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * G * R * E"),
                 ("estimate.part2_stepwise_1", "B * G * R * D"),
@@ -6127,7 +7819,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_stepwise_1",
                     "4 * min(estimate.part1_stepwise_1 * D, estimate.part2_stepwise_1 * E) if given.first else 0",
                 ),
-                ("estimate.part4_stepwise_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_stepwise_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5_stepwise_1", "min(B * G * R * estimate.part4_stepwise_1, N * G * R)"),
                 (
                     "estimate.part6_stepwise_1",
@@ -6140,8 +7832,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8_stepwise_1",
                     (
-                        "(N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                        "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)"
                     ),
                 ),
                 (
@@ -6182,15 +7875,15 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "B * G * R * D"),
                 ("estimate.part3", "4 * min(estimate.part1 * D, estimate.part2 * E)"),
-                ("estimate.part4", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part4, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(estimate.part2 * estimate.part4, N * G * D)"),
                 ("estimate.part7", "min(B * G * R * estimate.part4, N * G * R)"),
                 (
                     "estimate.part8",
                     (
-                        "6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                        " else 3 if N >> 5 >= B + 1 - 1 else 2"
+                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
                     ),
                 ),
                 (
@@ -6236,8 +7929,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "(float(2 * max(1, config.warps * gpu.warp_size) + 14 *"
-                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 8 *"
+                        "(float(2 * max(1, config.warps * gpu.warp_size) + 17 *"
+                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 10 *"
                         " max(tile.h * tile.e, config.warps * gpu.warp_size) + 12 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 28 *"
                         " max(tile.h, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
@@ -7594,6 +9287,2686 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 (
+                    "launch.elements_tokens_row_2",
+                    (
+                        "max(tile.t_2 * tile.h_2, fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))) * tile.g2_2 * next_power_of_2(R) *"
+                        " next_power_of_2(D))"
+                    ),
+                ),
+                (
+                    "estimate.part0_tokens_row_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_row_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part3_tokens_row_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_row_2",
+                    (
+                        "float(estimate.part2_tokens_row_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part2_tokens_row_2 * 4), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_row_2", "16 // min(4, bytes_of(U))"),
+                (
+                    "estimate.part6_tokens_row_2",
+                    (
+                        "estimate.part5_tokens_row_2 if gcd(16, G * R, stride2.readout_3) <"
+                        " estimate.part5_tokens_row_2 and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                        " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                        " and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % estimate.part5_tokens_row_2 == stride2.readout_3 %"
+                        " estimate.part5_tokens_row_2 and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and stride2.readout_4 >= 0 and stride2.readout_4 % estimate.part5_tokens_row_2 =="
+                        " stride2.readout_3 % estimate.part5_tokens_row_2"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % estimate.part5_tokens_row_2 == stride2.readout_3 %"
+                        " estimate.part5_tokens_row_2) and"
+                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % estimate.part5_tokens_row_2 == stride2.readout_3"
+                        " % estimate.part5_tokens_row_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part7_tokens_row_2",
+                    "tiles(N, tile.t_2) * tiles(G * R + (estimate.part6_tokens_row_2 - 1), tile.h_2)",
+                ),
+                (
+                    "estimate.part8_tokens_row_2",
+                    (
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0"
+                    ),
+                ),
+                ("estimate.part9_tokens_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                ("estimate.part10_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part11_tokens_row_2",
+                    "1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * 4.0",
+                ),
+                (
+                    "estimate.part12_tokens_row_2",
+                    (
+                        "gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg if want_dg"
+                        " else 0, stride2.dbeta if want_dbeta else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_2",
+                    (
+                        "max(1 if estimate.part6_tokens_row_2 > 1 else 0 if stride1.readout_3 == 1"
+                        " and stride1.g == 1 and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
+                        " and (not want_dbeta or stride1.dbeta == 1) and G * R > 0 and G * R % 2 == 1"
+                        " else estimate.part12_tokens_row_2 if estimate.part12_tokens_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part14_tokens_row_2", "gcd(16, stride2.readout_3, G * R)"),
+                (
+                    "estimate.part15_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout_3, N) < 16"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part14_tokens_row_2 < 16"
+                        " else estimate.part14_tokens_row_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_2",
+                    (
+                        "max(min(estimate.part15_tokens_row_2, tile.t_2 * tile.h_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_row_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part16_tokens_row_2, tile.h_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_row_2",
+                    (
+                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.h_2, estimate.part16_tokens_row_2))) * estimate.part17_tokens_row_2"
+                    ),
+                ),
+                ("estimate.part19_tokens_row_2", "gcd(16, stride2.g, G * R)"),
+                (
+                    "estimate.part20_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.g, N) < 16"
+                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part19_tokens_row_2 < 16"
+                        " else estimate.part19_tokens_row_2, 16, 4) if stride1.g == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                ("estimate.part21_tokens_row_2", "gcd(16, stride2.readout_4, G * R)"),
+                (
+                    "estimate.part22_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout_4, N) < 16"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part21_tokens_row_2 < 16"
+                        " else estimate.part21_tokens_row_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part15_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_row_2) +"
+                        " (1.0 if estimate.part20_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_row_2) +"
+                        " (1.0 if estimate.part22_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part18_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part24_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part8_tokens_row_2 + estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_3)"
+                        " else 1.0) if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part11_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10_tokens_row_2 if stride2.g == 1 else 1.0),"
+                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
+                        " if estimate.part9_tokens_row_2 >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_4)"
+                        " else 1.0) if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.dbeta)"
+                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part23_tokens_row_2 -"
+                        " min(min(estimate.part23_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_2",
+                    "float(cdiv(estimate.part7_tokens_row_2, gpu.sms)) * estimate.part25_tokens_row_2 / rate.clock",
+                ),
+                ("estimate.part27_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                (
+                    "estimate.part28_tokens_row_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part18_tokens_row_2)"
+                        " if estimate.part6_tokens_row_2 > 1 else 0.0"
+                    ),
+                ),
+                ("estimate.part29_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part30_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_row_2)",
+                ),
+                ("estimate.part31_tokens_row_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part32_tokens_row_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part33_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part31_tokens_row_2 < 16"
+                        " else estimate.part31_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part32_tokens_row_2 < 16"
+                        " else estimate.part32_tokens_row_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                ("estimate.part34_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part35_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                (
+                    "estimate.part36_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part34_tokens_row_2 < 16"
+                        " else estimate.part34_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
+                        " if estimate.part35_tokens_row_2 < 16"
+                        " else estimate.part35_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2), min(estimate.part6_tokens_row_2, 16 // bytes_of(U)))"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17_tokens_row_2 + 1 + estimate.part18_tokens_row_2 *"
+                        " ((10 if want_dg else 0) + 4)) +"
+                        " (estimate.part27_tokens_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_tokens_row_2,"
+                        " estimate.part15_tokens_row_2)) + estimate.part28_tokens_row_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_tokens_row_2,"
+                        " estimate.part20_tokens_row_2)) + estimate.part28_tokens_row_2 +"
+                        " (0.0 if min(estimate.part20_tokens_row_2, estimate.part29_tokens_row_2) =="
+                        " estimate.part16_tokens_row_2 else estimate.part30_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_tokens_row_2,"
+                        " estimate.part22_tokens_row_2)) + estimate.part28_tokens_row_2 +"
+                        " (0.0 if min(estimate.part22_tokens_row_2, estimate.part29_tokens_row_2) =="
+                        " estimate.part16_tokens_row_2 else estimate.part30_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_row_2,"
+                        " estimate.part33_tokens_row_2)) + estimate.part28_tokens_row_2 +"
+                        " (0.0 if min(estimate.part33_tokens_row_2, estimate.part29_tokens_row_2) =="
+                        " estimate.part16_tokens_row_2 else estimate.part30_tokens_row_2)) / 1.0 if want_dg else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part18_tokens_row_2,"
+                        " estimate.part36_tokens_row_2)) + estimate.part28_tokens_row_2 +"
+                        " (0.0 if min(estimate.part36_tokens_row_2, estimate.part29_tokens_row_2) =="
+                        " estimate.part16_tokens_row_2 else estimate.part30_tokens_row_2)) / 1.0 if want_dbeta"
+                        " else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part38_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part7_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part37_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part7_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part23_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part11_tokens_row_2 + estimate.part11_tokens_row_2 +"
+                        " estimate.part11_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part40_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part41_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part42_tokens_row_2",
+                    "float(estimate.part7_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part43_tokens_row_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part44_tokens_row_2",
+                    (
+                        "estimate.part43_tokens_row_2 * max(1.0 - estimate.part3_tokens_row_2 /"
+                        " max(estimate.part43_tokens_row_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part45_tokens_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part46_tokens_row_2", "tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)"),
+                (
+                    "estimate.part47_tokens_row_2",
+                    "fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // estimate.part46_tokens_row_2)",
+                ),
+                ("estimate.part48_tokens_row_2", "tiles(N, estimate.part47_tokens_row_2) * tiles(G, tile.g2_2)"),
+                ("estimate.part49_tokens_row_2", "1.0 * float(max(D, 1))"),
+                ("estimate.part50_tokens_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                (
+                    "estimate.part51_tokens_row_2",
+                    "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part47_tokens_row_2))",
+                ),
+                (
+                    "estimate.part52_tokens_row_2",
+                    (
+                        "estimate.part49_tokens_row_2 * float(max(R, 1)) * estimate.part50_tokens_row_2 *"
+                        " estimate.part51_tokens_row_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_row_2",
+                    "float(max(R, 1)) * (estimate.part50_tokens_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
+                ),
+                (
+                    "estimate.part54_tokens_row_2",
+                    (
+                        "estimate.part49_tokens_row_2 * estimate.part50_tokens_row_2 * estimate.part51_tokens_row_2 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_row_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                        " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_row_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part55_tokens_row_2 if estimate.part55_tokens_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_row_2",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_row_2",
+                    (
+                        "max(min(estimate.part57_tokens_row_2, estimate.part47_tokens_row_2 * tile.g2_2 *"
+                        " next_power_of_2(R) * next_power_of_2(D) // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part59_tokens_row_2))",
+                ),
+                (
+                    "estimate.part61_tokens_row_2",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part58_tokens_row_2) * estimate.part58_tokens_row_2,"
+                        " estimate.part60_tokens_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_row_2",
+                    (
+                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part59_tokens_row_2,"
+                        " next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_row_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part59_tokens_row_2, next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_row_2",
+                    (
+                        "cdiv(estimate.part47_tokens_row_2,"
+                        " min(estimate.part47_tokens_row_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part59_tokens_row_2,"
+                        " estimate.part46_tokens_row_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_row_2",
+                    (
+                        "estimate.part61_tokens_row_2 * cdiv(next_power_of_2(R), estimate.part62_tokens_row_2) *"
+                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_row_2",
+                    "float(estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2)",
+                ),
+                (
+                    "estimate.part68_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part57_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part66_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part67_tokens_row_2 +"
+                        " (1.0 if estimate.part68_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part69_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part67_tokens_row_2 + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part65_tokens_row_2,"
+                        " estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 *"
+                        " estimate.part64_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part8_tokens_row_2 + estimate.part52_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part53_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part53_tokens_row_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
+                        " if stride3.q == 1 else 1.0), estimate.part50_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part52_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part51_tokens_row_2 if stride3.readout_2 == 1 else 1.0),"
+                        " estimate.part53_tokens_row_2 * (estimate.part51_tokens_row_2"
+                        " if estimate.part53_tokens_row_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
+                        " if stride3.k == 1 else 1.0), estimate.part50_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part54_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part50_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part54_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51_tokens_row_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part50_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part50_tokens_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part50_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part70_tokens_row_2 -"
+                        " min(min(estimate.part70_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_row_2",
+                    "float(cdiv(estimate.part48_tokens_row_2, gpu.sms)) * estimate.part71_tokens_row_2 / rate.clock",
+                ),
+                (
+                    "estimate.part73_tokens_row_2",
+                    (
+                        "cdiv(next_power_of_2(D) * tile.g2_2 * estimate.part47_tokens_row_2, config.warps_2 *"
+                        " gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_row_2",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                ),
+                (
+                    "estimate.part75_tokens_row_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part76_tokens_row_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part77_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2 if estimate.part74_tokens_row_2 < 16"
+                        " else estimate.part74_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2 if estimate.part75_tokens_row_2 < 16"
+                        " else estimate.part75_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " if estimate.part76_tokens_row_2 < 16"
+                        " else estimate.part76_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_row_2",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part79_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part80_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part81_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part56_tokens_row_2 if estimate.part78_tokens_row_2 < 16"
+                        " else estimate.part78_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, estimate.part47_tokens_row_2),"
+                        " min(min(estimate.part56_tokens_row_2 if estimate.part79_tokens_row_2 < 16"
+                        " else estimate.part79_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part56_tokens_row_2"
+                        " if estimate.part80_tokens_row_2 < 16"
+                        " else estimate.part80_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part82_tokens_row_2",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part59_tokens_row_2, next_power_of_2(D)))",
+                ),
+                (
+                    "estimate.part83_tokens_row_2",
+                    (
+                        "estimate.part67_tokens_row_2 * (fitted.nest_shuffle *"
+                        " log2(float(estimate.part82_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part62_tokens_row_2 > estimate.part82_tokens_row_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part59_tokens_row_2))",
+                ),
+                (
+                    "estimate.part85_tokens_row_2",
+                    (
+                        "float(estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part84_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part60_tokens_row_2 > estimate.part84_tokens_row_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_tokens_row_2 + estimate.part64_tokens_row_2 + 1 +"
+                        " estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part65_tokens_row_2 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part62_tokens_row_2) * estimate.part63_tokens_row_2 +"
+                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part27_tokens_row_2 + fitted.nest_access *"
+                        " float(cdiv(estimate.part65_tokens_row_2, estimate.part57_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 * estimate.part63_tokens_row_2"
+                        " * estimate.part64_tokens_row_2, estimate.part66_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part66_tokens_row_2, estimate.part73_tokens_row_2) =="
+                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part67_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
+                        " estimate.part68_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_2,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * estimate.part47_tokens_row_2,"
+                        " config.warps_2 * gpu.warp_size)) == estimate.part59_tokens_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_2)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
+                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part69_tokens_row_2))"
+                        " + (0.0 if min(estimate.part69_tokens_row_2, estimate.part73_tokens_row_2) =="
+                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part67_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
+                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part77_tokens_row_2))"
+                        " + (0.0 if min(estimate.part77_tokens_row_2, estimate.part73_tokens_row_2) =="
+                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part67_tokens_row_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part61_tokens_row_2 *"
+                        " estimate.part63_tokens_row_2 * estimate.part64_tokens_row_2, estimate.part81_tokens_row_2))"
+                        " + (0.0 if min(estimate.part81_tokens_row_2, estimate.part73_tokens_row_2) =="
+                        " estimate.part59_tokens_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part67_tokens_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part83_tokens_row_2 + estimate.part85_tokens_row_2 +"
+                        " estimate.part85_tokens_row_2 + estimate.part83_tokens_row_2 + estimate.part85_tokens_row_2 +"
+                        " estimate.part85_tokens_row_2) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part48_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part86_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part48_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part70_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part52_tokens_row_2 + estimate.part54_tokens_row_2 +"
+                        " estimate.part52_tokens_row_2 + estimate.part54_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part89_tokens_row_2",
+                    "float(estimate.part48_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                (
+                    "launch.elements_tokens_2",
+                    (
+                        "max(tile.t_2 * tile.h_2, fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N *"
+                        " cdiv(G, tile.g2_2) // (2 * gpu.sms))) * tile.g2_2 * tile.r_2 * tile.d_2)"
+                    ),
+                ),
+                (
+                    "estimate.part0_tokens_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part3_tokens_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_2",
+                    (
+                        "float(estimate.part2_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part2_tokens_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_2", "16 // min(4, bytes_of(U))"),
+                (
+                    "estimate.part6_tokens_2",
+                    (
+                        "estimate.part5_tokens_2 if gcd(16, G * R, stride2.readout_3) < estimate.part5_tokens_2"
+                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % estimate.part5_tokens_2 == stride2.readout_3 % estimate.part5_tokens_2"
+                        " and stride1.readout_4 == 1 and aligned.readout_4 > 0 and stride2.readout_4 >= 0"
+                        " and stride2.readout_4 % estimate.part5_tokens_2 == stride2.readout_3 %"
+                        " estimate.part5_tokens_2 and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % estimate.part5_tokens_2 == stride2.readout_3 %"
+                        " estimate.part5_tokens_2) and (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % estimate.part5_tokens_2 == stride2.readout_3 %"
+                        " estimate.part5_tokens_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part7_tokens_2",
+                    "tiles(N, tile.t_2) * tiles(G * R + (estimate.part6_tokens_2 - 1), tile.h_2)",
+                ),
+                (
+                    "estimate.part8_tokens_2",
+                    (
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part9_tokens_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                ("estimate.part10_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part11_tokens_2", "1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * 4.0"),
+                (
+                    "estimate.part12_tokens_2",
+                    (
+                        "gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg if want_dg"
+                        " else 0, stride2.dbeta if want_dbeta else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_2",
+                    (
+                        "max(1 if estimate.part6_tokens_2 > 1 else 0 if stride1.readout_3 == 1 and stride1.g == 1"
+                        " and stride1.readout_4 == 1 and (not want_dg or stride1.dg == 1)"
+                        " and (not want_dbeta or stride1.dbeta == 1) and G * R > 0 and G * R % 2 == 1"
+                        " else estimate.part12_tokens_2 if estimate.part12_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part14_tokens_2", "gcd(16, stride2.readout_3, G * R)"),
+                (
+                    "estimate.part15_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_3, N) < 16"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part14_tokens_2 < 16"
+                        " else estimate.part14_tokens_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_2",
+                    "max(min(estimate.part15_tokens_2, tile.t_2 * tile.h_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part17_tokens_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part16_tokens_2,"
+                        " tile.h_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_2",
+                    (
+                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.h_2, estimate.part16_tokens_2)))"
+                        " * estimate.part17_tokens_2"
+                    ),
+                ),
+                ("estimate.part19_tokens_2", "gcd(16, stride2.g, G * R)"),
+                (
+                    "estimate.part20_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.g, N) < 16"
+                        " else gcd(16, stride1.g, N), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part19_tokens_2 < 16"
+                        " else estimate.part19_tokens_2, 16, 4) if stride1.g == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                ("estimate.part21_tokens_2", "gcd(16, stride2.readout_4, G * R)"),
+                (
+                    "estimate.part22_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_4, N) < 16"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part21_tokens_2 < 16"
+                        " else estimate.part21_tokens_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part15_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2) +"
+                        " (1.0 if estimate.part20_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2) +"
+                        " (1.0 if estimate.part22_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part18_tokens_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part24_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part8_tokens_2 + estimate.part11_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_2 if stride2.g == 1"
+                        " else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_2"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part10_tokens_2 if stride2.dg == 1 else 1.0), estimate.part9_tokens_2"
+                        " * (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part23_tokens_2 -"
+                        " min(min(estimate.part23_tokens_2, 255.0), estimate.part24_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_2",
+                    "float(cdiv(estimate.part7_tokens_2, gpu.sms)) * estimate.part25_tokens_2 / rate.clock",
+                ),
+                ("estimate.part27_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                (
+                    "estimate.part28_tokens_2",
+                    "fitted.nest_peeled * float(estimate.part18_tokens_2) if estimate.part6_tokens_2 > 1 else 0.0",
+                ),
+                ("estimate.part29_tokens_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part30_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2)",
+                ),
+                ("estimate.part31_tokens_2", "gcd(16, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part32_tokens_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part33_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part31_tokens_2 < 16"
+                        " else estimate.part31_tokens_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part32_tokens_2 < 16"
+                        " else estimate.part32_tokens_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                ("estimate.part34_tokens_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part35_tokens_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                (
+                    "estimate.part36_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part34_tokens_2 < 16"
+                        " else estimate.part34_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_2 if estimate.part35_tokens_2 < 16"
+                        " else estimate.part35_tokens_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2), min(estimate.part6_tokens_2, 16 // bytes_of(U)))"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17_tokens_2 + 1 + estimate.part18_tokens_2 *"
+                        " ((10 if want_dg else 0) + 4)) +"
+                        " (estimate.part27_tokens_2 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part18_tokens_2, estimate.part15_tokens_2)) + estimate.part28_tokens_2)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part18_tokens_2,"
+                        " estimate.part20_tokens_2)) + estimate.part28_tokens_2 +"
+                        " (0.0 if min(estimate.part20_tokens_2, estimate.part29_tokens_2) == estimate.part16_tokens_2"
+                        " else estimate.part30_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part22_tokens_2)) +"
+                        " estimate.part28_tokens_2 + (0.0"
+                        " if min(estimate.part22_tokens_2, estimate.part29_tokens_2) == estimate.part16_tokens_2"
+                        " else estimate.part30_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part33_tokens_2)) +"
+                        " estimate.part28_tokens_2 + (0.0"
+                        " if min(estimate.part33_tokens_2, estimate.part29_tokens_2) == estimate.part16_tokens_2"
+                        " else estimate.part30_tokens_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part36_tokens_2)) +"
+                        " estimate.part28_tokens_2 + (0.0"
+                        " if min(estimate.part36_tokens_2, estimate.part29_tokens_2) == estimate.part16_tokens_2"
+                        " else estimate.part30_tokens_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part38_tokens_2",
+                    (
+                        "float(cdiv(estimate.part7_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part37_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part7_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part23_tokens_2, 255.0), estimate.part24_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part11_tokens_2 + estimate.part11_tokens_2 +"
+                        " estimate.part11_tokens_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part40_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part41_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_tokens_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part44_tokens_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                        " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part44_tokens_2 if estimate.part44_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_2",
+                    (
+                        "fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                ),
+                (
+                    "estimate.part47_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_2",
+                    (
+                        "max(min(estimate.part47_tokens_2, estimate.part46_tokens_2 * tile.g2_2 * tile.r_2 * tile.d_2"
+                        " // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part48_tokens_2))",
+                ),
+                (
+                    "estimate.part50_tokens_2",
+                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part48_tokens_2, tile.d_2))",
+                ),
+                (
+                    "estimate.part51_tokens_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part48_tokens_2, tile.r_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_2",
+                    (
+                        "cdiv(estimate.part46_tokens_2, min(estimate.part46_tokens_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part48_tokens_2, tile.g2_2 * tile.r_2 *"
+                        " tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part49_tokens_2) * cdiv(tile.r_2, estimate.part50_tokens_2) *"
+                        " estimate.part51_tokens_2 * estimate.part52_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2, N), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_2",
+                    "cdiv(tile.d_2, estimate.part49_tokens_2) * estimate.part51_tokens_2 * estimate.part52_tokens_2",
+                ),
+                (
+                    "estimate.part57_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part45_tokens_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_2",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part55_tokens_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part56_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part57_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part56_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + (1.0 if estimate.part47_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2) +"
+                        " (1.0 if estimate.part54_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2) + float(estimate.part53_tokens_2 + estimate.part53_tokens_2)"
+                        " + fitted.nest_registers * float(estimate.part53_tokens_2), estimate.part58_tokens_2 +"
+                        " float(estimate.part56_tokens_2 + estimate.part56_tokens_2 + estimate.part56_tokens_2 +"
+                        " estimate.part56_tokens_2) + fitted.nest_registers * float(estimate.part56_tokens_2)),"
+                        " estimate.part58_tokens_2 + 0.0 + fitted.nest_registers * float(estimate.part56_tokens_2))"
+                    ),
+                ),
+                ("estimate.part60_tokens_2", "config.stages_2 if estimate.part48_tokens_2 > 1 else 1"),
+                ("estimate.part61_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part62_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part63_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part64_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part46_tokens_2))"),
+                (
+                    "estimate.part65_tokens_2",
+                    (
+                        "1.0 * estimate.part61_tokens_2 * estimate.part62_tokens_2 * estimate.part63_tokens_2 *"
+                        " estimate.part64_tokens_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_2",
+                    (
+                        "1.0 * estimate.part61_tokens_2 * estimate.part63_tokens_2 * estimate.part64_tokens_2 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_2",
+                    (
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part59_tokens_2, 255.0), estimate.part24_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part60_tokens_2 - 1) *"
+                        " (0.0 + estimate.part65_tokens_2 + estimate.part65_tokens_2), 0.0 *"
+                        " (0.0 + estimate.part66_tokens_2 + estimate.part66_tokens_2)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part68_tokens_2", "tiles(N, estimate.part46_tokens_2) * tiles(G, tile.g2_2)"),
+                (
+                    "estimate.part69_tokens_2",
+                    "min(estimate.part67_tokens_2 / float(cdiv(estimate.part68_tokens_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part70_tokens_2",
+                    (
+                        "estimate.part43_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part43_tokens_2, 1.0), 0.0) + 1.0 * estimate.part43_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part43_tokens_2 * estimate.part69_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part71_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part72_tokens_2",
+                    (
+                        "estimate.part71_tokens_2 + 1.0 * estimate.part71_tokens_2 *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part71_tokens_2 * estimate.part69_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part73_tokens_2", "cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
+                (
+                    "estimate.part74_tokens_2",
+                    (
+                        "estimate.part62_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part75_tokens_2",
+                    (
+                        "float(estimate.part73_tokens_2) *"
+                        " (0.0 + estimate.part65_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part74_tokens_2 *"
+                        " (estimate.part64_tokens_2 if estimate.part74_tokens_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part61_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part61_tokens_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part65_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part74_tokens_2 *"
+                        " (estimate.part64_tokens_2 if estimate.part74_tokens_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part61_tokens_2 *"
+                        " (estimate.part62_tokens_2 if estimate.part61_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part76_tokens_2",
+                    (
+                        "0.0 + estimate.part66_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
+                        " if stride3.q == 1 else 1.0), estimate.part63_tokens_2 *"
+                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part61_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part66_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part64_tokens_2"
+                        " if stride3.k == 1 else 1.0), estimate.part63_tokens_2 *"
+                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part61_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part77_tokens_2",
+                    (
+                        "(0.0 + estimate.part75_tokens_2 + float(cdiv(D, tile.d_2)) * estimate.part76_tokens_2 +"
+                        " estimate.part75_tokens_2 + float(cdiv(D, tile.d_2)) *"
+                        " (estimate.part76_tokens_2 + (estimate.part66_tokens_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part64_tokens_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part63_tokens_2 *"
+                        " (estimate.part64_tokens_2 if estimate.part63_tokens_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part61_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part61_tokens_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part66_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part64_tokens_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part63_tokens_2 * (estimate.part64_tokens_2"
+                        " if estimate.part63_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part61_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part8_tokens_2 +"
+                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_2 -"
+                        " min(min(estimate.part59_tokens_2, 255.0), estimate.part24_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part73_tokens_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_2",
+                    "float(cdiv(estimate.part68_tokens_2, gpu.sms)) * estimate.part77_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part79_tokens_2",
+                    (
+                        "float(estimate.part73_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part53_tokens_2 * 6 +"
+                        " cdiv(tile.r_2, estimate.part50_tokens_2) * estimate.part51_tokens_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part47_tokens_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53_tokens_2,"
+                        " estimate.part54_tokens_2)) + (0.0"
+                        " if min(estimate.part54_tokens_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * estimate.part46_tokens_2, config.warps_2 *"
+                        " gpu.warp_size)) == estimate.part48_tokens_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_tokens_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part60_tokens_2 > 1 else 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part80_tokens_2",
+                    "cdiv(tile.d_2 * tile.g2_2 * estimate.part46_tokens_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part81_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_tokens_2)",
+                ),
+                (
+                    "estimate.part82_tokens_2",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part55_tokens_2)) +"
+                        " (0.0 if min(estimate.part55_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
+                        " else estimate.part81_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part57_tokens_2)) +"
+                        " (0.0 if min(estimate.part57_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
+                        " else estimate.part81_tokens_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part83_tokens_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part48_tokens_2, tile.d_2))"),
+                (
+                    "estimate.part84_tokens_2",
+                    (
+                        "float(estimate.part56_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part83_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_tokens_2 > estimate.part83_tokens_2 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
+                ("estimate.part85_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part86_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part87_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part88_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if estimate.part85_tokens_2 < 16"
+                        " else estimate.part85_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part86_tokens_2 < 16"
+                        " else estimate.part86_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part87_tokens_2 < 16"
+                        " else estimate.part87_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part89_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part90_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part91_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part92_tokens_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_2 if estimate.part89_tokens_2 < 16"
+                        " else estimate.part89_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, estimate.part46_tokens_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part90_tokens_2 < 16"
+                        " else estimate.part90_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
+                        " min(min(estimate.part45_tokens_2 if estimate.part91_tokens_2 < 16"
+                        " else estimate.part91_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_2",
+                    (
+                        "float(estimate.part51_tokens_2 * estimate.part52_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part48_tokens_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part49_tokens_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part48_tokens_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part79_tokens_2 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part56_tokens_2 * 14) + estimate.part82_tokens_2 +"
+                        " (0.0 + estimate.part84_tokens_2 + estimate.part84_tokens_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part79_tokens_2 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(estimate.part56_tokens_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0))) +"
+                        " (estimate.part82_tokens_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part56_tokens_2, estimate.part88_tokens_2)) +"
+                        " (0.0 if min(estimate.part88_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
+                        " else estimate.part81_tokens_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_tokens_2, estimate.part92_tokens_2)) +"
+                        " (0.0 if min(estimate.part92_tokens_2, estimate.part80_tokens_2) == estimate.part48_tokens_2"
+                        " else estimate.part81_tokens_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part84_tokens_2 + estimate.part84_tokens_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part52_tokens_2 + estimate.part51_tokens_2 +"
+                        " estimate.part51_tokens_2 * estimate.part52_tokens_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " estimate.part27_tokens_2 + (0.0 + estimate.part93_tokens_2 + estimate.part93_tokens_2 +"
+                        " estimate.part93_tokens_2 + estimate.part93_tokens_2) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_2",
+                    (
+                        "float(cdiv(estimate.part68_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part94_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part96_tokens_2",
+                    "max(float(cdiv(estimate.part68_tokens_2, gpu.sms)) / estimate.part67_tokens_2, 1.0)",
+                ),
+                (
+                    "estimate.part97_tokens_2",
+                    (
+                        "float(estimate.part73_tokens_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part60_tokens_2 - 1))))"
+                    ),
+                ),
+                ("estimate.part98_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part40_tokens_2"),
+                (
+                    "estimate.part99_tokens_2",
+                    (
+                        "0.0 + estimate.part97_tokens_2 + estimate.part98_tokens_2 + estimate.part97_tokens_2 +"
+                        " estimate.part98_tokens_2 + 1.0 * estimate.part40_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_2",
+                    (
+                        "float(cdiv(D, tile.d_2)) * (0.0 + log2(float(estimate.part50_tokens_2)) * 1.0 +"
+                        " log2(float(estimate.part50_tokens_2)) * 1.0)"
+                    ),
+                ),
+                ("estimate.part101_tokens_2", "float(estimate.part68_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_segments_2",
+                    (
+                        "max(tile.t_segments_2 * tile.h_segments_2 * tile.b_segments_2, tile.g2_segments_2 *"
+                        " tile.t_segments_2 * tile.r_segments_2 * tile.b_segments_2 * tile.d_segments_2)"
+                    ),
+                ),
+                ("estimate.part0_segments_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part1_segments_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_segments_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_segments_2",
+                    (
+                        "float(estimate.part0_segments_2 * 4) *"
+                        " max(1.0 - estimate.part1_segments_2 / max(float(estimate.part0_segments_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_segments_2", "float(min(N * G * D * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part4_segments_2",
+                    (
+                        "gcd(16, B + 1, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                        " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                        " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0, stride3.dq"
+                        " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part5_segments_2",
+                    "max(estimate.part4_segments_2 if estimate.part4_segments_2 < 16 else 1, 1)",
+                ),
+                ("estimate.part6_segments_2", "gcd(16, stride2.readout_3, G * R)"),
+                (
+                    "estimate.part7_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride1.readout_3) < 16"
+                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if estimate.part6_segments_2 < 16 else estimate.part6_segments_2, 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part8_segments_2",
+                    (
+                        "max(min(estimate.part7_segments_2,"
+                        " max(tile.t_segments_2 * tile.h_segments_2 * tile.b_segments_2, tile.g2_segments_2 *"
+                        " tile.t_segments_2 * tile.r_segments_2 * tile.b_segments_2 * tile.d_segments_2) //"
+                        " (config.warps_segments_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2, min(config.warps_segments_2 * gpu.warp_size,"
+                        " cdiv(tile.b_segments_2, estimate.part8_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_segments_2",
+                    (
+                        "cdiv(tile.t_segments_2, min(tile.t_segments_2,"
+                        " cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part8_segments_2, tile.h_segments_2"
+                        " * tile.b_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_2",
+                    (
+                        "estimate.part9_segments_2 * cdiv(tile.h_segments_2,"
+                        " min(tile.h_segments_2, cdiv(config.warps_segments_2 * gpu.warp_size *"
+                        " estimate.part8_segments_2, tile.b_segments_2))) * estimate.part10_segments_2"
+                    ),
+                ),
+                ("estimate.part12_segments_2", "gcd(16, stride2.g, G * R)"),
+                (
+                    "estimate.part13_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride1.g) < 16"
+                        " else gcd(16, stride1.g), 16, 4) if stride2.g == 1 else 1, tile.t_segments_2),"
+                        " min(min(estimate.part5_segments_2 if estimate.part12_segments_2 < 16"
+                        " else estimate.part12_segments_2, 16, 4) if stride1.g == 1 else 1, tile.h_segments_2))"
+                    ),
+                ),
+                ("estimate.part14_segments_2", "gcd(16, stride2.readout_4, G * R)"),
+                (
+                    "estimate.part15_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride1.readout_4) < 16"
+                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if estimate.part14_segments_2 < 16 else estimate.part14_segments_2, 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_segments_2),"
+                        " min(min(estimate.part5_segments_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_2",
+                    "min(config.warps_segments_2 * gpu.warp_size, cdiv(tile.d_segments_2, estimate.part8_segments_2))",
+                ),
+                (
+                    "estimate.part18_segments_2",
+                    (
+                        "min(tile.r_segments_2, cdiv(config.warps_segments_2 * gpu.warp_size *"
+                        " estimate.part8_segments_2, tile.b_segments_2 * tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_segments_2",
+                    (
+                        "cdiv(tile.g2_segments_2, min(tile.g2_segments_2,"
+                        " cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part8_segments_2, tile.t_segments_2"
+                        " * tile.r_segments_2 * tile.b_segments_2 * tile.d_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_segments_2",
+                    (
+                        "cdiv(tile.d_segments_2, estimate.part17_segments_2) * estimate.part9_segments_2 *"
+                        " cdiv(tile.r_segments_2, estimate.part18_segments_2) * estimate.part10_segments_2 *"
+                        " estimate.part19_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part21_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_segments_2),"
+                        " min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_segments_2",
+                    (
+                        "cdiv(tile.d_segments_2, estimate.part17_segments_2) * estimate.part9_segments_2 *"
+                        " estimate.part10_segments_2 * estimate.part19_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part24_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_segments_2), min(min(estimate.part5_segments_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part25_segments_2",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part22_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23_segments_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part24_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part26_segments_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(0.0 + (1.0 if estimate.part7_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_2) +"
+                        " (1.0 if estimate.part13_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_segments_2) +"
+                        " (1.0 if estimate.part15_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_segments_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part11_segments_2), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part16_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_segments_2) +"
+                        " (1.0 if estimate.part21_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_segments_2) +"
+                        " float(estimate.part20_segments_2 + estimate.part20_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part20_segments_2)), estimate.part25_segments_2 +"
+                        " float(estimate.part23_segments_2 + estimate.part23_segments_2 + estimate.part23_segments_2 +"
+                        " estimate.part23_segments_2) + fitted.nest_registers * float(estimate.part23_segments_2)),"
+                        " estimate.part25_segments_2 + 0.0 + fitted.nest_registers * float(estimate.part23_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part27_segments_2",
+                    (
+                        "min(min(estimate.part26_segments_2, 255.0), rate.registers /"
+                        " float(config.warps_segments_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part28_segments_2", "config.stages_segments_2 if estimate.part8_segments_2 > 1 else 1"),
+                ("estimate.part29_segments_2", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_segments_2))"),
+                ("estimate.part30_segments_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_segments_2))"),
+                ("estimate.part31_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part32_segments_2",
+                    (
+                        "float(max(estimate.part31_segments_2, 1)) /"
+                        " float(cdiv(max(estimate.part31_segments_2, 1), tile.t_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part33_segments_2",
+                    "1.0 * estimate.part29_segments_2 * estimate.part30_segments_2 * estimate.part32_segments_2",
+                ),
+                ("estimate.part34_segments_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_segments_2))"),
+                ("estimate.part35_segments_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_segments_2))"),
+                ("estimate.part36_segments_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_segments_2))"),
+                (
+                    "estimate.part37_segments_2",
+                    (
+                        "1.0 * estimate.part34_segments_2 * estimate.part29_segments_2 * estimate.part35_segments_2 *"
+                        " estimate.part32_segments_2 * estimate.part36_segments_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part38_segments_2",
+                    (
+                        "1.0 * estimate.part34_segments_2 * estimate.part29_segments_2 * estimate.part32_segments_2 *"
+                        " estimate.part36_segments_2 * float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part39_segments_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part27_segments_2, rate.threads) /"
+                        " float(config.warps_segments_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part28_segments_2 - 1) *"
+                        " (0.0 + estimate.part33_segments_2 * 4.0 + estimate.part33_segments_2 * 4.0 +"
+                        " estimate.part33_segments_2 * 4.0), 0.0), float(estimate.part28_segments_2 - 1) *"
+                        " (0.0 + estimate.part37_segments_2 + estimate.part37_segments_2)), 0.0 *"
+                        " (0.0 + estimate.part38_segments_2 + estimate.part38_segments_2)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part40_segments_2", "cdiv(tiles(B + 1, tile.b_segments_2), gpu.sms)"),
+                (
+                    "estimate.part41_segments_2",
+                    "min(estimate.part39_segments_2 / float(estimate.part40_segments_2), 1.0)",
+                ),
+                (
+                    "estimate.part42_segments_2",
+                    (
+                        "estimate.part3_segments_2 * max(1.0 - estimate.part1_segments_2 /"
+                        " max(estimate.part3_segments_2, 1.0), 0.0) + 1.0 * estimate.part3_segments_2 *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(estimate.part3_segments_2 * estimate.part41_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part43_segments_2", "float(N * G * D * bytes_of(T))"),
+                (
+                    "estimate.part44_segments_2",
+                    (
+                        "estimate.part43_segments_2 + 1.0 * estimate.part43_segments_2 *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(estimate.part43_segments_2 * estimate.part41_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part45_segments_2",
+                    "cdiv(G * R, tile.h_segments_2) * cdiv(estimate.part31_segments_2, tile.t_segments_2)",
+                ),
+                ("estimate.part46_segments_2", "cdiv(G, tile.g2_segments_2) * cdiv(D, tile.d_segments_2)"),
+                (
+                    "estimate.part47_segments_2",
+                    (
+                        "estimate.part46_segments_2 * cdiv(estimate.part31_segments_2, tile.t_segments_2) *"
+                        " cdiv(R, tile.r_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part48_segments_2",
+                    (
+                        "estimate.part35_segments_2 * (estimate.part36_segments_2"
+                        " if estimate.part35_segments_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part49_segments_2",
+                    (
+                        "0.0 + estimate.part37_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_segments_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part48_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part48_segments_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), estimate.part34_segments_2 *"
+                        " (estimate.part35_segments_2 if estimate.part34_segments_2 >= float(stride2.readout)"
+                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37_segments_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part32_segments_2 if stride3.readout_2 == 1 else 1.0),"
+                        " estimate.part48_segments_2 * (estimate.part32_segments_2"
+                        " if estimate.part48_segments_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part34_segments_2 *"
+                        " (estimate.part35_segments_2 if estimate.part34_segments_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50_segments_2",
+                    (
+                        "estimate.part46_segments_2 * cdiv(estimate.part31_segments_2, tile.t_segments_2) *"
+                        " cdiv(D, tile.d_segments_2)"
+                    ),
+                ),
+                ("estimate.part51_segments_2", "float(estimate.part50_segments_2 * cdiv(R, tile.r_segments_2))"),
+                (
+                    "estimate.part52_segments_2",
+                    (
+                        "0.0 + estimate.part38_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_segments_2"
+                        " if stride3.q == 1 else 1.0), estimate.part36_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part36_segments_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part34_segments_2 *"
+                        " (estimate.part36_segments_2 if estimate.part34_segments_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part38_segments_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part32_segments_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part36_segments_2 * (estimate.part32_segments_2"
+                        " if estimate.part36_segments_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part34_segments_2 * (estimate.part36_segments_2"
+                        " if estimate.part34_segments_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part53_segments_2",
+                    "float(estimate.part46_segments_2 * cdiv(estimate.part31_segments_2, tile.t_segments_2))",
+                ),
+                (
+                    "estimate.part54_segments_2",
+                    (
+                        "(0.0 + float(estimate.part45_segments_2) *"
+                        " (0.0 + estimate.part33_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_segments_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part30_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part30_segments_2 >= float(stride2.readout_3)"
+                        " else 1.0) if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part33_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_segments_2"
+                        " if stride2.g == 1 else 1.0), estimate.part30_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part30_segments_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part33_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_segments_2"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part30_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part30_segments_2 >= float(stride2.readout_4)"
+                        " else 1.0) if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part33_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part32_segments_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part30_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part30_segments_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part33_segments_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part32_segments_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part30_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part30_segments_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
+                        " float(estimate.part47_segments_2) * estimate.part49_segments_2 + estimate.part51_segments_2"
+                        " * estimate.part49_segments_2 + float(estimate.part50_segments_2) *"
+                        " estimate.part52_segments_2 + estimate.part53_segments_2 *"
+                        " (estimate.part52_segments_2 + (estimate.part38_segments_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32_segments_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part36_segments_2 *"
+                        " (estimate.part32_segments_2 if estimate.part36_segments_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part34_segments_2 *"
+                        " (estimate.part36_segments_2 if estimate.part34_segments_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part38_segments_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part32_segments_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part36_segments_2 * (estimate.part32_segments_2"
+                        " if estimate.part36_segments_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part34_segments_2 * (estimate.part36_segments_2"
+                        " if estimate.part34_segments_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_segments_2 - estimate.part27_segments_2) *"
+                        " float(config.warps_segments_2 * gpu.warp_size) *"
+                        " float(max(estimate.part45_segments_2, cdiv(G * R, tile.h_segments_2),"
+                        " estimate.part47_segments_2, estimate.part50_segments_2 * cdiv(R, tile.r_segments_2),"
+                        " estimate.part50_segments_2, estimate.part46_segments_2 *"
+                        " cdiv(estimate.part31_segments_2, tile.t_segments_2), estimate.part46_segments_2,"
+                        " cdiv(G, tile.g2_segments_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part55_segments_2",
+                    "float(estimate.part40_segments_2) * estimate.part54_segments_2 / rate.clock",
+                ),
+                (
+                    "estimate.part56_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2 * tile.h_segments_2 * tile.t_segments_2, config.warps_segments_2 *"
+                        " gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part57_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_segments_2)",
+                ),
+                ("estimate.part58_segments_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part59_segments_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part60_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if estimate.part58_segments_2 < 16"
+                        " else estimate.part58_segments_2, 16, 4) if stride2.dg == 1 else 1, tile.t_segments_2),"
+                        " min(min(estimate.part5_segments_2 if estimate.part59_segments_2 < 16"
+                        " else estimate.part59_segments_2, 16, 4) if stride1.dg == 1 else 1, tile.h_segments_2))"
+                    ),
+                ),
+                ("estimate.part61_segments_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part62_segments_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                (
+                    "estimate.part63_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if estimate.part61_segments_2 < 16"
+                        " else estimate.part61_segments_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if estimate.part62_segments_2 < 16 else estimate.part62_segments_2, 16, 16 // bytes_of(U))"
+                        " if stride1.dbeta == 1 else 1, tile.h_segments_2))"
+                    ),
+                ),
+                ("estimate.part64_segments_2", "float(cdiv(G * R, tile.h_segments_2))"),
+                ("estimate.part65_segments_2", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
+                (
+                    "estimate.part66_segments_2",
+                    (
+                        "cdiv(tile.d_segments_2 * tile.b_segments_2 * tile.r_segments_2 * tile.t_segments_2 *"
+                        " tile.g2_segments_2, config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part67_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_segments_2)",
+                ),
+                (
+                    "estimate.part68_segments_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part20_segments_2 * 6 +"
+                        " cdiv(tile.r_segments_2, estimate.part18_segments_2) * estimate.part19_segments_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20_segments_2,"
+                        " estimate.part16_segments_2)) + (0.0"
+                        " if min(estimate.part16_segments_2, estimate.part66_segments_2) == estimate.part8_segments_2"
+                        " else estimate.part67_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20_segments_2, estimate.part21_segments_2)) +"
+                        " (0.0 if min(estimate.part21_segments_2, estimate.part66_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part67_segments_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_segments_2 > 1"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part69_segments_2",
+                    (
+                        "cdiv(tile.d_segments_2 * tile.b_segments_2 * tile.t_segments_2 * tile.g2_segments_2,"
+                        " config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part70_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_segments_2)",
+                ),
+                (
+                    "estimate.part71_segments_2",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part23_segments_2,"
+                        " estimate.part22_segments_2)) + (0.0"
+                        " if min(estimate.part22_segments_2, estimate.part69_segments_2) == estimate.part8_segments_2"
+                        " else estimate.part70_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part24_segments_2)) +"
+                        " (0.0 if min(estimate.part24_segments_2, estimate.part69_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part70_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part72_segments_2",
+                    (
+                        "min(tile.r_segments_2, cdiv(gpu.warp_size * estimate.part8_segments_2, tile.b_segments_2 *"
+                        " tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part73_segments_2",
+                    (
+                        "float(estimate.part23_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part72_segments_2)) +"
+                        " (fitted.nest_across_warps if estimate.part18_segments_2 > estimate.part72_segments_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part74_segments_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part75_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part76_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part77_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if estimate.part74_segments_2 < 16"
+                        " else estimate.part74_segments_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if estimate.part75_segments_2 < 16 else estimate.part75_segments_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_segments_2),"
+                        " min(min(estimate.part5_segments_2 if estimate.part76_segments_2 < 16"
+                        " else estimate.part76_segments_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                ("estimate.part78_segments_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part79_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part80_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part81_segments_2",
+                    (
+                        "max(min(min(estimate.part5_segments_2 if estimate.part78_segments_2 < 16"
+                        " else estimate.part78_segments_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_segments_2), min(min(estimate.part5_segments_2"
+                        " if estimate.part79_segments_2 < 16 else estimate.part79_segments_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_segments_2),"
+                        " min(min(estimate.part5_segments_2 if estimate.part80_segments_2 < 16"
+                        " else estimate.part80_segments_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part82_segments_2",
+                    (
+                        "float(estimate.part9_segments_2 * estimate.part10_segments_2 * estimate.part19_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_segments_2, estimate.part8_segments_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part17_segments_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_segments_2, estimate.part8_segments_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part83_segments_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part45_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part11_segments_2 * ((10 if want_dg else 0) + 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_segments_2,"
+                        " estimate.part7_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11_segments_2, estimate.part13_segments_2)) +"
+                        " (0.0 if min(estimate.part13_segments_2, estimate.part56_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part57_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11_segments_2, estimate.part15_segments_2)) +"
+                        " (0.0 if min(estimate.part15_segments_2, estimate.part56_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part57_segments_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_segments_2, estimate.part60_segments_2)) +"
+                        " (0.0 if min(estimate.part60_segments_2, estimate.part56_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part57_segments_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_segments_2, estimate.part63_segments_2)) +"
+                        " (0.0 if min(estimate.part63_segments_2, estimate.part56_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part57_segments_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part28_segments_2 > 1 else 0.0))) +"
+                        " estimate.part64_segments_2 * estimate.part65_segments_2 + float(estimate.part47_segments_2)"
+                        " * estimate.part68_segments_2 + estimate.part51_segments_2 * estimate.part68_segments_2 +"
+                        " float(estimate.part50_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_segments_2 * 14) + estimate.part71_segments_2 +"
+                        " (0.0 + estimate.part73_segments_2 + estimate.part73_segments_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part53_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_segments_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part9_segments_2 *"
+                        " estimate.part10_segments_2 * estimate.part19_segments_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part71_segments_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part23_segments_2, estimate.part77_segments_2)) +"
+                        " (0.0 if min(estimate.part77_segments_2, estimate.part69_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part70_segments_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part81_segments_2)) +"
+                        " (0.0 if min(estimate.part81_segments_2, estimate.part69_segments_2) =="
+                        " estimate.part8_segments_2 else estimate.part70_segments_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part73_segments_2 + estimate.part73_segments_2 + estimate.part82_segments_2"
+                        " + estimate.part82_segments_2 + estimate.part82_segments_2 + estimate.part82_segments_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part46_segments_2) *"
+                        " estimate.part65_segments_2 + float(cdiv(G, tile.g2_segments_2)) *"
+                        " (fitted.nest_issue * float(estimate.part19_segments_2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_segments_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84_segments_2",
+                    (
+                        "float(estimate.part40_segments_2 * config.warps_segments_2 * gpu.warp_size) *"
+                        " estimate.part83_segments_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part85_segments_2",
+                    (
+                        "max(float(estimate.part40_segments_2) / estimate.part39_segments_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part86_segments_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_segments_2 - 1)))",
+                ),
+                ("estimate.part87_segments_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part88_segments_2",
+                    (
+                        "0.0 + float(estimate.part45_segments_2) * estimate.part86_segments_2 +"
+                        " estimate.part64_segments_2 * (0.0 / estimate.part87_segments_2) +"
+                        " float(estimate.part47_segments_2) * estimate.part86_segments_2 + estimate.part51_segments_2"
+                        " * estimate.part86_segments_2 + float(estimate.part50_segments_2) *"
+                        " (2.0 / estimate.part87_segments_2) + estimate.part53_segments_2 *"
+                        " (2.0 / estimate.part87_segments_2) + float(estimate.part46_segments_2) *"
+                        " (0.0 / estimate.part87_segments_2) + float(cdiv(G, tile.g2_segments_2)) *"
+                        " (0.0 / estimate.part87_segments_2) + 1.0 * (0.0 / estimate.part87_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part89_segments_2",
+                    (
+                        "0.0 + log2(float(estimate.part18_segments_2)) * 1.0 + log2(float(estimate.part18_segments_2))"
+                        " * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part90_segments_2",
+                    "float(tiles(B + 1, tile.b_segments_2)) * fitted.nest_dispatch / rate.clock",
+                ),
+                (
+                    "launch.elements_split_2",
+                    (
+                        "max(tile.t_2 * tile.h_2, fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " (tile.g2_2 * tile.r_2 * tile.d_2)) * tile.g2_2 * tile.r_2 * tile.d_2)"
+                    ),
+                ),
+                (
+                    "estimate.part0_split_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_split_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_split_2",
+                    (
+                        "float(estimate.part1_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part1_split_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part4_split_2", "tiles(G * R, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part5_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part6_split_2", "float(cdiv(cdiv(estimate.part5_split_2, tile.t_2), split.t_2))"),
+                ("estimate.part7_split_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                (
+                    "estimate.part8_split_2",
+                    "float(max(estimate.part5_split_2, 1)) / float(cdiv(max(estimate.part5_split_2, 1), tile.t_2))",
+                ),
+                ("estimate.part9_split_2", "1.0 * estimate.part7_split_2 * estimate.part8_split_2 * 4.0"),
+                ("estimate.part10_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                (
+                    "estimate.part11_split_2",
+                    (
+                        "gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg if want_dg"
+                        " else 0, stride2.dbeta if want_dbeta else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part12_split_2",
+                    (
+                        "max(0 if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                        " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                        " and G * R > 0 and G * R % 2 == 1 else estimate.part11_split_2"
+                        " if estimate.part11_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part13_split_2", "gcd(16, stride2.readout_3, G * R)"),
+                (
+                    "estimate.part14_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if gcd(16, stride1.readout_3) < 16"
+                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part13_split_2 < 16"
+                        " else estimate.part13_split_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part15_split_2",
+                    "max(min(estimate.part14_split_2, tile.t_2 * tile.h_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part16_split_2",
+                    (
+                        "cdiv(tile.h_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.h_2, estimate.part15_split_2)))"
+                        " * cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part15_split_2, tile.h_2)))"
+                    ),
+                ),
+                ("estimate.part17_split_2", "gcd(16, stride2.g, G * R)"),
+                (
+                    "estimate.part18_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if gcd(16, stride1.g) < 16"
+                        " else gcd(16, stride1.g), 16, 4) if stride2.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part17_split_2 < 16"
+                        " else estimate.part17_split_2, 16, 4) if stride1.g == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part19_split_2", "gcd(16, stride2.readout_4, G * R)"),
+                (
+                    "estimate.part20_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if gcd(16, stride1.readout_4) < 16"
+                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part19_split_2 < 16"
+                        " else estimate.part19_split_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    (
+                        "estimate.part10_split_2 + (0.0 +"
+                        " (1.0 if estimate.part14_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_split_2) +"
+                        " (1.0 if estimate.part18_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_split_2) +"
+                        " (1.0 if estimate.part20_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part16_split_2))"
+                    ),
+                ),
+                ("estimate.part22_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part23_split_2",
+                    (
+                        "(0.0 + estimate.part6_split_2 * (0.0 + estimate.part9_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2 if stride2.g == 1"
+                        " else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part9_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part8_split_2 if stride2.dg == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (1.0 * estimate.part7_split_2 * estimate.part8_split_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part21_split_2 -"
+                        " min(min(estimate.part21_split_2, 255.0), estimate.part22_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part5_split_2, tile.t_2), split.t_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part24_split_2",
+                    "float(cdiv(estimate.part4_split_2, gpu.sms)) * estimate.part23_split_2 / rate.clock",
+                ),
+                ("estimate.part25_split_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part26_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_split_2)",
+                ),
+                ("estimate.part27_split_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part28_split_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part29_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if estimate.part27_split_2 < 16"
+                        " else estimate.part27_split_2, 16, 4) if stride2.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part28_split_2 < 16"
+                        " else estimate.part28_split_2, 16, 4) if stride1.dg == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part30_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part31_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                (
+                    "estimate.part32_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if estimate.part30_split_2 < 16"
+                        " else estimate.part30_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(estimate.part12_split_2 if estimate.part31_split_2 < 16"
+                        " else estimate.part31_split_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part33_split_2", "config.stages_2 if estimate.part15_split_2 > 1 else 1"),
+                (
+                    "estimate.part34_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part16_split_2 * ((10 if want_dg else 0) + 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part14_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part18_split_2)) +"
+                        " (0.0 if min(estimate.part18_split_2, estimate.part25_split_2) == estimate.part15_split_2"
+                        " else estimate.part26_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part20_split_2)) +"
+                        " (0.0 if min(estimate.part20_split_2, estimate.part25_split_2) == estimate.part15_split_2"
+                        " else estimate.part26_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part29_split_2)) +"
+                        " (0.0 if min(estimate.part29_split_2, estimate.part25_split_2) == estimate.part15_split_2"
+                        " else estimate.part26_split_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part32_split_2)) +"
+                        " (0.0 if min(estimate.part32_split_2, estimate.part25_split_2) == estimate.part15_split_2"
+                        " else estimate.part26_split_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "float(cdiv(estimate.part4_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part34_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part36_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(float(cdiv(estimate.part4_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part21_split_2, 255.0), estimate.part22_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33_split_2 - 1) *"
+                        " (0.0 + estimate.part9_split_2 + estimate.part9_split_2 + estimate.part9_split_2), 0.0),"
+                        " 1.0)), 32.0), 1.0), estimate.part36_split_2)"
+                    ),
+                ),
+                ("estimate.part38_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39_split_2",
+                    (
+                        "0.0 + estimate.part6_split_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part38_split_2)"
+                    ),
+                ),
+                ("estimate.part40_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part41_split_2", "float(estimate.part4_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part42_split_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part43_split_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                        " stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part44_split_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part43_split_2 if estimate.part43_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part45_split_2",
+                    "fit(estimate.part5_split_2, 2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2))",
+                ),
+                (
+                    "estimate.part46_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2 if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part44_split_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part47_split_2",
+                    (
+                        "max(min(estimate.part46_split_2, estimate.part45_split_2 * tile.g2_2 * tile.r_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part48_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part47_split_2))",
+                ),
+                (
+                    "estimate.part49_split_2",
+                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2, tile.d_2))",
+                ),
+                (
+                    "estimate.part50_split_2",
+                    (
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2,"
+                        " tile.r_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part51_split_2",
+                    (
+                        "cdiv(estimate.part45_split_2, min(estimate.part45_split_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part47_split_2, tile.g2_2 * tile.r_2 *"
+                        " tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part52_split_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part48_split_2) * cdiv(tile.r_2, estimate.part49_split_2) *"
+                        " estimate.part50_split_2 * estimate.part51_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part53_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part54_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part55_split_2",
+                    "cdiv(tile.d_2, estimate.part48_split_2) * estimate.part50_split_2 * estimate.part51_split_2",
+                ),
+                (
+                    "estimate.part56_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_2), min(min(estimate.part44_split_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part54_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part55_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part56_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part55_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "estimate.part10_split_2 + max(max(max(0.0 +"
+                        " (1.0 if estimate.part46_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_split_2) +"
+                        " (1.0 if estimate.part53_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_split_2) + float(estimate.part52_split_2 + estimate.part52_split_2) +"
+                        " fitted.nest_registers * float(estimate.part52_split_2), estimate.part57_split_2 +"
+                        " float(estimate.part55_split_2 + estimate.part55_split_2 + estimate.part55_split_2 +"
+                        " estimate.part55_split_2) + fitted.nest_registers * float(estimate.part55_split_2)),"
+                        " estimate.part57_split_2 + 0.0 + fitted.nest_registers * float(estimate.part55_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part59_split_2", "config.stages_2 if estimate.part47_split_2 > 1 else 1"),
+                ("estimate.part60_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part61_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part62_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                (
+                    "estimate.part63_split_2",
+                    (
+                        "float(max(estimate.part5_split_2, 1)) /"
+                        " float(cdiv(max(estimate.part5_split_2, 1), estimate.part45_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part64_split_2",
+                    (
+                        "1.0 * estimate.part60_split_2 * estimate.part61_split_2 * estimate.part62_split_2 *"
+                        " estimate.part63_split_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_2",
+                    (
+                        "1.0 * estimate.part60_split_2 * estimate.part62_split_2 * estimate.part63_split_2 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part58_split_2, 255.0), estimate.part22_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part59_split_2 - 1) *"
+                        " (0.0 + estimate.part64_split_2 + estimate.part64_split_2), 0.0 *"
+                        " (0.0 + estimate.part65_split_2 + estimate.part65_split_2)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part67_split_2", "tiles(G, tile.g2_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                (
+                    "estimate.part68_split_2",
+                    "min(estimate.part66_split_2 / float(cdiv(estimate.part67_split_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part69_split_2",
+                    (
+                        "estimate.part42_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part42_split_2, 1.0), 0.0) + 1.0 * estimate.part42_split_2 *"
+                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part42_split_2 * estimate.part68_split_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part70_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "estimate.part70_split_2 + 1.0 * estimate.part70_split_2 *"
+                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(estimate.part70_split_2 * estimate.part68_split_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part5_split_2, estimate.part45_split_2), split.t_2)",
+                ),
+                ("estimate.part73_split_2", "float(estimate.part72_split_2 * cdiv(R, tile.r_2))"),
+                (
+                    "estimate.part74_split_2",
+                    (
+                        "estimate.part61_split_2 * (estimate.part62_split_2"
+                        " if estimate.part61_split_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part75_split_2",
+                    (
+                        "0.0 + estimate.part64_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.readout == 1 else 1.0),"
+                        " estimate.part74_split_2 * (estimate.part63_split_2"
+                        " if estimate.part74_split_2 >= float(stride3.readout) else 1.0) if stride2.readout == 1"
+                        " else 1.0), estimate.part60_split_2 *"
+                        " (estimate.part61_split_2 if estimate.part60_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part64_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part63_split_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part74_split_2 *"
+                        " (estimate.part63_split_2 if estimate.part74_split_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part60_split_2 *"
+                        " (estimate.part61_split_2 if estimate.part60_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part76_split_2", "estimate.part72_split_2 * cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
+                ("estimate.part77_split_2", "float(estimate.part72_split_2 * cdiv(D, tile.d_2))"),
+                (
+                    "estimate.part78_split_2",
+                    (
+                        "0.0 + estimate.part65_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part62_split_2 * (estimate.part63_split_2"
+                        " if estimate.part62_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part65_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part63_split_2"
+                        " if stride3.k == 1 else 1.0), estimate.part62_split_2 *"
+                        " (estimate.part63_split_2 if estimate.part62_split_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part60_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part60_split_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part79_split_2",
+                    (
+                        "(0.0 + estimate.part73_split_2 * estimate.part75_split_2 + float(estimate.part76_split_2) *"
+                        " estimate.part75_split_2 + estimate.part77_split_2 * estimate.part78_split_2 +"
+                        " float(estimate.part72_split_2) *"
+                        " (estimate.part78_split_2 + (estimate.part65_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part63_split_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part62_split_2 *"
+                        " (estimate.part63_split_2 if estimate.part62_split_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part60_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part60_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part65_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part63_split_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part62_split_2 * (estimate.part63_split_2"
+                        " if estimate.part62_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part58_split_2 - min(min(estimate.part58_split_2, 255.0),"
+                        " estimate.part22_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part72_split_2 * cdiv(R, tile.r_2), estimate.part76_split_2,"
+                        " estimate.part72_split_2 * cdiv(D, tile.d_2), estimate.part72_split_2, cdiv(D, tile.d_2),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part80_split_2",
+                    "float(cdiv(estimate.part67_split_2, gpu.sms)) * estimate.part79_split_2 / rate.clock",
+                ),
+                (
+                    "estimate.part81_split_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part52_split_2 * 6 +"
+                        " cdiv(tile.r_2, estimate.part49_split_2) * estimate.part50_split_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_split_2, estimate.part46_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part52_split_2, estimate.part53_split_2)) +"
+                        " (0.0 if min(estimate.part53_split_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * estimate.part45_split_2, config.warps_2 *"
+                        " gpu.warp_size)) == estimate.part47_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_split_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part59_split_2 > 1 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part82_split_2",
+                    "cdiv(tile.d_2 * tile.g2_2 * estimate.part45_split_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part83_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_split_2)",
+                ),
+                (
+                    "estimate.part84_split_2",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part54_split_2)) +"
+                        " (0.0 if min(estimate.part54_split_2, estimate.part82_split_2) == estimate.part47_split_2"
+                        " else estimate.part83_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part56_split_2)) +"
+                        " (0.0 if min(estimate.part56_split_2, estimate.part82_split_2) == estimate.part47_split_2"
+                        " else estimate.part83_split_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part85_split_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part47_split_2, tile.d_2))"),
+                (
+                    "estimate.part86_split_2",
+                    (
+                        "float(estimate.part55_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part85_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part49_split_2 > estimate.part85_split_2 else 0.0)) *"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part87_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part88_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part89_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part90_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if estimate.part87_split_2 < 16"
+                        " else estimate.part87_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part88_split_2 < 16"
+                        " else estimate.part88_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part89_split_2 < 16"
+                        " else estimate.part89_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part91_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part92_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part93_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part94_split_2",
+                    (
+                        "max(min(min(estimate.part44_split_2 if estimate.part91_split_2 < 16"
+                        " else estimate.part91_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, estimate.part45_split_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part92_split_2 < 16"
+                        " else estimate.part92_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
+                        " min(min(estimate.part44_split_2 if estimate.part93_split_2 < 16"
+                        " else estimate.part93_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part95_split_2",
+                    (
+                        "float(estimate.part50_split_2 * estimate.part51_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part47_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part48_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part47_split_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part96_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part73_split_2 * estimate.part81_split_2 +"
+                        " float(estimate.part76_split_2) * estimate.part81_split_2 + estimate.part77_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part55_split_2 * 14) + estimate.part84_split_2 +"
+                        " (0.0 + estimate.part86_split_2 + estimate.part86_split_2) + (fitted.nest_step / 1.0 + 0.0))"
+                        " + float(estimate.part72_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part55_split_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part50_split_2 * estimate.part51_split_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part84_split_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part55_split_2, estimate.part90_split_2)) +"
+                        " (0.0 if min(estimate.part90_split_2, estimate.part82_split_2) == estimate.part47_split_2"
+                        " else estimate.part83_split_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part94_split_2)) +"
+                        " (0.0 if min(estimate.part94_split_2, estimate.part82_split_2) == estimate.part47_split_2"
+                        " else estimate.part83_split_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part86_split_2 + estimate.part86_split_2 + estimate.part95_split_2 +"
+                        " estimate.part95_split_2 + estimate.part95_split_2 + estimate.part95_split_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part50_split_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part97_split_2",
+                    (
+                        "float(cdiv(estimate.part67_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part96_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part98_split_2",
+                    (
+                        "max(float(cdiv(estimate.part67_split_2, gpu.sms)) / estimate.part66_split_2,"
+                        " max(1.0, estimate.part36_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part99_split_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part59_split_2 - 1)))",
+                ),
+                (
+                    "estimate.part100_split_2",
+                    (
+                        "0.0 + estimate.part73_split_2 * estimate.part99_split_2 + float(estimate.part76_split_2) *"
+                        " estimate.part99_split_2 + estimate.part77_split_2 * (2.0 / estimate.part38_split_2) +"
+                        " float(estimate.part72_split_2) * (2.0 / estimate.part38_split_2) + float(cdiv(D, tile.d_2))"
+                        " * (0.0 / estimate.part38_split_2) + 1.0 * (0.0 / estimate.part38_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part101_split_2",
+                    "0.0 + log2(float(estimate.part49_split_2)) * 1.0 + log2(float(estimate.part49_split_2)) * 1.0",
+                ),
+                ("estimate.part102_split_2", "float(estimate.part67_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
                     "launch.elements_row_2",
                     (
                         "max(tile.t_2 * next_power_of_2(G * R), next_power_of_2(G) * tile.t_2 * next_power_of_2(R) *"
@@ -7622,11 +11995,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part5_row_2", "float(N * G * D * bytes_of(T))"),
                 ("estimate.part6_row_2", "tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part7_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part8_row_2", "float(max(G * R, 1))"),
-                ("estimate.part9_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part10_row_2", "float(estimate.part9_row_2) / float(cdiv(estimate.part9_row_2, tile.t_2))"),
-                ("estimate.part11_row_2", "1.0 * estimate.part8_row_2 * estimate.part10_row_2 * 4.0"),
+                ("estimate.part7_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part8_row_2", "float(cdiv(cdiv(estimate.part7_row_2, tile.t_2), split.t_2))"),
+                ("estimate.part9_row_2", "float(max(G * R, 1))"),
+                (
+                    "estimate.part10_row_2",
+                    "float(max(estimate.part7_row_2, 1)) / float(cdiv(max(estimate.part7_row_2, 1), tile.t_2))",
+                ),
+                ("estimate.part11_row_2", "1.0 * estimate.part9_row_2 * estimate.part10_row_2 * 4.0"),
                 ("estimate.part12_row_2", "1.0 * float(max(D, 1))"),
                 (
                     "estimate.part13_row_2",
@@ -7833,19 +12209,18 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part41_row_2",
                     (
-                        "(0.0 + float(estimate.part7_row_2) *"
-                        " (0.0 + estimate.part11_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10_row_2 if stride2.readout_3 == 1 else 1.0),"
-                        " estimate.part8_row_2 * (estimate.part10_row_2"
-                        " if estimate.part8_row_2 >= float(stride2.readout_3) else 1.0) if stride1.readout_3 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
+                        "(0.0 + estimate.part8_row_2 * (0.0 + estimate.part11_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part9_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part9_row_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2 if stride2.g == 1"
-                        " else 1.0), estimate.part8_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.g) else 1.0)"
+                        " else 1.0), estimate.part9_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part9_row_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part8_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part9_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part9_row_2 >= float(stride2.readout_4) else 1.0)"
                         " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2"
                         " if stride3.readout == 1 else 1.0), estimate.part14_row_2 *"
@@ -7870,13 +12245,13 @@ DESCRIPTION = runtime.Description(
                         " float(max(D, 1)) * (float(max(G, 1)) if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part11_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part10_row_2 if stride2.dg == 1 else 1.0), estimate.part8_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.dg) else 1.0)"
+                        " (max(max(1.0, estimate.part10_row_2 if stride2.dg == 1 else 1.0), estimate.part9_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part9_row_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (1.0 * estimate.part8_row_2 * estimate.part10_row_2 * float(bytes_of(U)) *"
+                        " (1.0 * estimate.part9_row_2 * estimate.part10_row_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_row_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part8_row_2 *"
-                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part9_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part9_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
                         " (estimate.part15_row_2 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part10_row_2 if stride3.dq == 1 else 1.0), float(max(G, 1)) *"
@@ -7891,7 +12266,7 @@ DESCRIPTION = runtime.Description(
                         " (float(max(G, 1)) if float(max(D, 1)) >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part39_row_2 - estimate.part40_row_2) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part7_row_2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(cdiv(estimate.part7_row_2, tile.t_2), split.t_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -7995,7 +12370,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part67_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7_row_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part8_row_2 *"
                         " (fitted.nest_issue * float(estimate.part23_row_2 * ((10 if want_dg else 0) + 4) +"
                         " estimate.part31_row_2 * estimate.part22_row_2 * estimate.part33_row_2 *"
                         " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
@@ -8067,12 +12442,621 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part70_row_2",
                     (
-                        "0.0 + float(estimate.part7_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_row_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part8_row_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
                 ("estimate.part71_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_looped_2",
+                    (
+                        "max(tile.t_looped_2 * tile.h_looped_2, tile.g2_looped_2 * tile.t_looped_2 * tile.r_looped_2 *"
+                        " tile.d_looped_2)"
+                    ),
+                ),
+                ("estimate.part0_looped_2", "min(G * R * N, N * G * R)"),
+                (
+                    "estimate.part1_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_looped_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_2",
+                    (
+                        "float(estimate.part0_looped_2 * 4) *"
+                        " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_looped_2", "float(min(N * G * D * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part4_looped_2",
+                    (
+                        "gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                        " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                        " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0, stride3.dq"
+                        " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0)"
+                    ),
+                ),
+                ("estimate.part5_looped_2", "max(estimate.part4_looped_2 if estimate.part4_looped_2 < 16 else 1, 1)"),
+                ("estimate.part6_looped_2", "gcd(16, stride2.readout_3, G * R)"),
+                (
+                    "estimate.part7_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride1.readout_3) < 16"
+                        " else gcd(16, stride1.readout_3), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part6_looped_2 < 16"
+                        " else estimate.part6_looped_2, 16, 4) if stride1.readout_3 == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_2",
+                    (
+                        "max(min(estimate.part7_looped_2,"
+                        " max(tile.t_looped_2 * tile.h_looped_2, tile.g2_looped_2 * tile.t_looped_2 * tile.r_looped_2"
+                        " * tile.d_looped_2) // (config.warps_looped_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_2",
+                    (
+                        "cdiv(tile.t_looped_2, min(tile.t_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part8_looped_2, tile.h_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "cdiv(tile.h_looped_2, min(config.warps_looped_2 * gpu.warp_size,"
+                        " cdiv(tile.h_looped_2, estimate.part8_looped_2))) * estimate.part9_looped_2"
+                    ),
+                ),
+                ("estimate.part11_looped_2", "gcd(16, stride2.g, G * R)"),
+                (
+                    "estimate.part12_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride1.g) < 16"
+                        " else gcd(16, stride1.g), 16, 4) if stride2.g == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part11_looped_2 < 16"
+                        " else estimate.part11_looped_2, 16, 4) if stride1.g == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                ("estimate.part13_looped_2", "gcd(16, stride2.readout_4, G * R)"),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride1.readout_4) < 16"
+                        " else gcd(16, stride1.readout_4), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part13_looped_2 < 16"
+                        " else estimate.part13_looped_2, 16, 4) if stride1.readout_4 == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.readout, stride1.readout, R) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, R), gcd(16, R), 4)"
+                        " if stride2.readout == 1 else 1, tile.r_looped_2),"
+                        " min(min(estimate.part5_looped_2 if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    "min(config.warps_looped_2 * gpu.warp_size, cdiv(tile.d_looped_2, estimate.part8_looped_2))",
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "min(tile.r_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part8_looped_2,"
+                        " tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    (
+                        "cdiv(tile.g2_looped_2, min(tile.g2_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part8_looped_2, tile.t_looped_2 *"
+                        " tile.r_looped_2 * tile.d_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "cdiv(tile.d_looped_2, estimate.part16_looped_2) *"
+                        " cdiv(tile.r_looped_2, estimate.part17_looped_2) * estimate.part9_looped_2 *"
+                        " estimate.part18_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride2.readout_2, stride1.readout_2) < 16"
+                        " else gcd(16, stride2.readout_2, stride1.readout_2), 16, 4) if stride3.readout_2 == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.readout_2, stride1.readout_2, R) < 16"
+                        " else gcd(16, stride3.readout_2, stride1.readout_2, R), gcd(16, R), 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.r_looped_2),"
+                        " min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.readout_2, stride2.readout_2, D) < 16"
+                        " else gcd(16, stride3.readout_2, stride2.readout_2, D), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.d_looped_2, estimate.part16_looped_2) * estimate.part9_looped_2 *"
+                        " estimate.part18_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_looped_2), min(min(estimate.part5_looped_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part21_looped_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_looped_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part23_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part22_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(0.0 + (1.0 if estimate.part7_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part10_looped_2) +"
+                        " (1.0 if estimate.part12_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_looped_2) +"
+                        " (1.0 if estimate.part14_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part10_looped_2), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part15_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_looped_2) +"
+                        " (1.0 if estimate.part20_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_looped_2) + float(estimate.part19_looped_2 + estimate.part19_looped_2)"
+                        " + fitted.nest_registers * float(estimate.part19_looped_2)), estimate.part24_looped_2 +"
+                        " float(estimate.part22_looped_2 + estimate.part22_looped_2 + estimate.part22_looped_2 +"
+                        " estimate.part22_looped_2) + fitted.nest_registers * float(estimate.part22_looped_2)),"
+                        " estimate.part24_looped_2 + 0.0 + fitted.nest_registers * float(estimate.part22_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    (
+                        "min(min(estimate.part25_looped_2, 255.0), rate.registers /"
+                        " float(config.warps_looped_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part27_looped_2", "config.stages_looped_2 if estimate.part8_looped_2 > 1 else 1"),
+                ("estimate.part28_looped_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_2))"),
+                ("estimate.part29_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "float(max(estimate.part29_looped_2, 1)) /"
+                        " float(cdiv(max(estimate.part29_looped_2, 1), tile.t_looped_2))"
+                    ),
+                ),
+                ("estimate.part31_looped_2", "1.0 * estimate.part28_looped_2 * estimate.part30_looped_2 * 4.0"),
+                ("estimate.part32_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_2))"),
+                ("estimate.part33_looped_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_looped_2))"),
+                ("estimate.part34_looped_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_looped_2))"),
+                (
+                    "estimate.part35_looped_2",
+                    (
+                        "1.0 * estimate.part32_looped_2 * estimate.part33_looped_2 * estimate.part30_looped_2 *"
+                        " estimate.part34_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_2",
+                    (
+                        "1.0 * estimate.part32_looped_2 * estimate.part30_looped_2 * estimate.part34_looped_2 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part37_looped_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part26_looped_2, rate.threads) /"
+                        " float(config.warps_looped_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part31_looped_2 + estimate.part31_looped_2 + estimate.part31_looped_2),"
+                        " 0.0), float(estimate.part27_looped_2 - 1) *"
+                        " (0.0 + estimate.part35_looped_2 + estimate.part35_looped_2)), 0.0 *"
+                        " (0.0 + estimate.part36_looped_2 + estimate.part36_looped_2)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part38_looped_2", "tiles(B + 1, 1) * tiles(split.t_looped_2, 1)"),
+                (
+                    "estimate.part39_looped_2",
+                    "min(estimate.part37_looped_2 / float(cdiv(estimate.part38_looped_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part40_looped_2",
+                    (
+                        "estimate.part3_looped_2 * max(1.0 - estimate.part1_looped_2 /"
+                        " max(estimate.part3_looped_2, 1.0), 0.0) + 1.0 * estimate.part3_looped_2 *"
+                        " max(1.0 - estimate.part1_looped_2 /"
+                        " max(estimate.part3_looped_2 * estimate.part39_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part41_looped_2", "float(N * G * D * bytes_of(T))"),
+                (
+                    "estimate.part42_looped_2",
+                    (
+                        "estimate.part41_looped_2 + 1.0 * estimate.part41_looped_2 *"
+                        " max(1.0 - estimate.part1_looped_2 /"
+                        " max(estimate.part41_looped_2 * estimate.part39_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part43_looped_2",
+                    (
+                        "cdiv(G * R, tile.h_looped_2) * cdiv(cdiv(estimate.part29_looped_2, tile.t_looped_2),"
+                        " split.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part44_looped_2", "cdiv(G, tile.g2_looped_2) * cdiv(D, tile.d_looped_2)"),
+                (
+                    "estimate.part45_looped_2",
+                    (
+                        "estimate.part44_looped_2 * cdiv(cdiv(estimate.part29_looped_2, tile.t_looped_2),"
+                        " split.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part46_looped_2", "float(estimate.part45_looped_2 * cdiv(R, tile.r_looped_2))"),
+                (
+                    "estimate.part47_looped_2",
+                    (
+                        "estimate.part33_looped_2 * (estimate.part34_looped_2"
+                        " if estimate.part33_looped_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part48_looped_2",
+                    (
+                        "0.0 + estimate.part35_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_looped_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part47_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part47_looped_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part32_looped_2 *"
+                        " (estimate.part33_looped_2 if estimate.part32_looped_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_looped_2"
+                        " if stride3.readout_2 == 1 else 1.0), estimate.part47_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part47_looped_2 >= float(stride3.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part32_looped_2 *"
+                        " (estimate.part33_looped_2 if estimate.part32_looped_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part49_looped_2",
+                    "estimate.part45_looped_2 * cdiv(D, tile.d_looped_2) * cdiv(R, tile.r_looped_2)",
+                ),
+                ("estimate.part50_looped_2", "float(estimate.part45_looped_2 * cdiv(D, tile.d_looped_2))"),
+                (
+                    "estimate.part51_looped_2",
+                    (
+                        "0.0 + estimate.part36_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_looped_2"
+                        " if stride3.q == 1 else 1.0), estimate.part34_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part34_looped_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part32_looped_2 *"
+                        " (estimate.part34_looped_2 if estimate.part32_looped_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_looped_2"
+                        " if stride3.k == 1 else 1.0), estimate.part34_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part34_looped_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part32_looped_2 *"
+                        " (estimate.part34_looped_2 if estimate.part32_looped_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part52_looped_2",
+                    (
+                        "(0.0 + float(estimate.part43_looped_2) *"
+                        " (0.0 + estimate.part31_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_looped_2"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part28_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part28_looped_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part31_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_looped_2 if stride2.g == 1"
+                        " else 1.0), estimate.part28_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part28_looped_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part31_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_looped_2"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part28_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part28_looped_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part31_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part30_looped_2 if stride2.dg == 1 else 1.0),"
+                        " estimate.part28_looped_2 * (estimate.part30_looped_2"
+                        " if estimate.part28_looped_2 >= float(stride2.dg) else 1.0) if stride1.dg == 1 else 1.0) *"
+                        " 4.0)) if want_dg else 0.0) + (1.0 * estimate.part28_looped_2 * estimate.part30_looped_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part30_looped_2 if stride2.dbeta == 1 else 1.0),"
+                        " estimate.part28_looped_2 * (estimate.part30_looped_2"
+                        " if estimate.part28_looped_2 >= float(stride2.dbeta) else 1.0) if stride1.dbeta == 1"
+                        " else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 + estimate.part46_looped_2 *"
+                        " estimate.part48_looped_2 + float(estimate.part49_looped_2) * estimate.part48_looped_2 +"
+                        " estimate.part50_looped_2 * estimate.part51_looped_2 + float(estimate.part45_looped_2) *"
+                        " (estimate.part51_looped_2 + (estimate.part36_looped_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part30_looped_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part34_looped_2 *"
+                        " (estimate.part30_looped_2 if estimate.part34_looped_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part32_looped_2 *"
+                        " (estimate.part34_looped_2 if estimate.part32_looped_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part36_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part30_looped_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part34_looped_2 * (estimate.part30_looped_2"
+                        " if estimate.part34_looped_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part32_looped_2 * (estimate.part34_looped_2"
+                        " if estimate.part32_looped_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part25_looped_2 - estimate.part26_looped_2) *"
+                        " float(config.warps_looped_2 * gpu.warp_size) *"
+                        " float(max(estimate.part43_looped_2, cdiv(G * R, tile.h_looped_2), estimate.part45_looped_2 *"
+                        " cdiv(R, tile.r_looped_2), estimate.part49_looped_2, estimate.part45_looped_2 *"
+                        " cdiv(D, tile.d_looped_2), estimate.part45_looped_2, estimate.part44_looped_2,"
+                        " cdiv(G, tile.g2_looped_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_2",
+                    "float(cdiv(estimate.part38_looped_2, gpu.sms)) * estimate.part52_looped_2 / rate.clock",
+                ),
+                (
+                    "estimate.part54_looped_2",
+                    "cdiv(tile.h_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part55_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_looped_2)",
+                ),
+                ("estimate.part56_looped_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part57_looped_2", "gcd(16, stride2.dg if want_dg else 0, G * R)"),
+                (
+                    "estimate.part58_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if estimate.part56_looped_2 < 16"
+                        " else estimate.part56_looped_2, 16, 4) if stride2.dg == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part57_looped_2 < 16"
+                        " else estimate.part57_looped_2, 16, 4) if stride1.dg == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                ("estimate.part59_looped_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part60_looped_2", "gcd(16, stride2.dbeta if want_dbeta else 0, G * R)"),
+                (
+                    "estimate.part61_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if estimate.part59_looped_2 < 16"
+                        " else estimate.part59_looped_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if estimate.part60_looped_2 < 16 else estimate.part60_looped_2, 16, 16 // bytes_of(U))"
+                        " if stride1.dbeta == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                ("estimate.part62_looped_2", "float(cdiv(G * R, tile.h_looped_2))"),
+                ("estimate.part63_looped_2", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
+                (
+                    "estimate.part64_looped_2",
+                    (
+                        "cdiv(tile.d_looped_2 * tile.r_looped_2 * tile.t_looped_2 * tile.g2_looped_2,"
+                        " config.warps_looped_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_looped_2)",
+                ),
+                (
+                    "estimate.part66_looped_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part19_looped_2 * 6 +"
+                        " cdiv(tile.r_looped_2, estimate.part17_looped_2) * estimate.part18_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part19_looped_2, estimate.part15_looped_2))"
+                        " + (0.0 if min(estimate.part15_looped_2, estimate.part64_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part65_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_looped_2, estimate.part20_looped_2)) +"
+                        " (0.0 if min(estimate.part20_looped_2, estimate.part64_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part65_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_2",
+                    "cdiv(tile.d_looped_2 * tile.t_looped_2 * tile.g2_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part68_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_looped_2)",
+                ),
+                (
+                    "estimate.part69_looped_2",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part21_looped_2)) +"
+                        " (0.0 if min(estimate.part21_looped_2, estimate.part67_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part68_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part23_looped_2)) +"
+                        " (0.0 if min(estimate.part23_looped_2, estimate.part67_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part68_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_2",
+                    "min(tile.r_looped_2, cdiv(gpu.warp_size * estimate.part8_looped_2, tile.d_looped_2))",
+                ),
+                (
+                    "estimate.part71_looped_2",
+                    (
+                        "float(estimate.part22_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part17_looped_2 > estimate.part70_looped_2 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
+                ("estimate.part72_looped_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part73_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part74_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part75_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if estimate.part72_looped_2 < 16"
+                        " else estimate.part72_looped_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if estimate.part73_looped_2 < 16 else estimate.part73_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part74_looped_2 < 16"
+                        " else estimate.part74_looped_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                ("estimate.part76_looped_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part77_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part78_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part79_looped_2",
+                    (
+                        "max(min(min(estimate.part5_looped_2 if estimate.part76_looped_2 < 16"
+                        " else estimate.part76_looped_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part5_looped_2"
+                        " if estimate.part77_looped_2 < 16 else estimate.part77_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_looped_2),"
+                        " min(min(estimate.part5_looped_2 if estimate.part78_looped_2 < 16"
+                        " else estimate.part78_looped_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part80_looped_2",
+                    (
+                        "float(estimate.part9_looped_2 * estimate.part18_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_looped_2, estimate.part8_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part16_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_looped_2, estimate.part8_looped_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part81_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part43_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_2 * ((10 if want_dg else 0) + 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_looped_2, estimate.part7_looped_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10_looped_2, estimate.part12_looped_2))"
+                        " + (0.0 if min(estimate.part12_looped_2, estimate.part54_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part55_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_looped_2, estimate.part14_looped_2)) +"
+                        " (0.0 if min(estimate.part14_looped_2, estimate.part54_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part55_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10_looped_2, estimate.part58_looped_2)) +"
+                        " (0.0 if min(estimate.part58_looped_2, estimate.part54_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part55_looped_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10_looped_2, estimate.part61_looped_2)) +"
+                        " (0.0 if min(estimate.part61_looped_2, estimate.part54_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part55_looped_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part27_looped_2 > 1"
+                        " else 0.0))) + estimate.part62_looped_2 * estimate.part63_looped_2 + estimate.part46_looped_2"
+                        " * estimate.part66_looped_2 + float(estimate.part49_looped_2) * estimate.part66_looped_2 +"
+                        " estimate.part50_looped_2 * (fitted.nest_issue * float(estimate.part22_looped_2 * 14) +"
+                        " estimate.part69_looped_2 + (0.0 + estimate.part71_looped_2 + estimate.part71_looped_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part45_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_looped_2 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part9_looped_2 * estimate.part18_looped_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part69_looped_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part22_looped_2, estimate.part75_looped_2)) +"
+                        " (0.0 if min(estimate.part75_looped_2, estimate.part67_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part68_looped_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part79_looped_2)) +"
+                        " (0.0 if min(estimate.part79_looped_2, estimate.part67_looped_2) == estimate.part8_looped_2"
+                        " else estimate.part68_looped_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part71_looped_2 + estimate.part71_looped_2 + estimate.part80_looped_2 +"
+                        " estimate.part80_looped_2 + estimate.part80_looped_2 + estimate.part80_looped_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part44_looped_2) * estimate.part63_looped_2"
+                        " + float(cdiv(G, tile.g2_looped_2)) *"
+                        " (fitted.nest_issue * float(estimate.part18_looped_2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part82_looped_2",
+                    (
+                        "float(cdiv(estimate.part38_looped_2, gpu.sms) * config.warps_looped_2 * gpu.warp_size) *"
+                        " estimate.part81_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part83_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part38_looped_2, gpu.sms)) / estimate.part37_looped_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84_looped_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_looped_2 - 1)))",
+                ),
+                ("estimate.part85_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part86_looped_2",
+                    (
+                        "0.0 + float(estimate.part43_looped_2) * estimate.part84_looped_2 + estimate.part62_looped_2 *"
+                        " (0.0 / estimate.part85_looped_2) + estimate.part46_looped_2 * estimate.part84_looped_2 +"
+                        " float(estimate.part49_looped_2) * estimate.part84_looped_2 + estimate.part50_looped_2 *"
+                        " (2.0 / estimate.part85_looped_2) + float(estimate.part45_looped_2) *"
+                        " (2.0 / estimate.part85_looped_2) + float(estimate.part44_looped_2) *"
+                        " (0.0 / estimate.part85_looped_2) + float(cdiv(G, tile.g2_looped_2)) *"
+                        " (0.0 / estimate.part85_looped_2) + 1.0 * (0.0 / estimate.part85_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part87_looped_2",
+                    "0.0 + log2(float(estimate.part17_looped_2)) * 1.0 + log2(float(estimate.part17_looped_2)) * 1.0",
+                ),
+                ("estimate.part88_looped_2", "float(estimate.part38_looped_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -8096,9 +13080,24 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
+                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
+                "config.variant_2 != 'segments' or config.warps_segments_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
                 "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_looped_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_looped_2 == 'none'",
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
@@ -8106,6 +13105,20 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
                 "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
+                    " and 4 * (3 + next_power_of_2(D)) <= gpu.shared_bytes // 2 and next_power_of_2(D) <= 2048"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.e_1 * next_power_of_2(D) <= 65536",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or 4 * tile.t_1 * (tile.e_1 * 3 + next_power_of_2(D)) <= gpu.shared_bytes // 2"
+                ),
+                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
+                    " or config.warps_1 == 4 or config.warps_1 == 8"
+                ),
                 "config.variant_1 != 'stepwise' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'stepwise' or gpu.pdl or config.overlap_1 == 'none'",
             ),
@@ -8127,9 +13140,30 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_row_flat' or tile.r_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_segments_2 == 'none'",
                 "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * G * R)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_flat' or tile.r_2 <= next_power_of_2(R)",
@@ -8148,7 +13182,181 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
+                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_flat' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_row' or tile.g2_2 <= next_power_of_2(G)",
+                (
+                    "config.variant_2 != 'tokens_row' or"
+                    " min(64, next_power_of_2(G * R) * next_power_of_2(N) * next_power_of_2(G)) <="
+                    " launch.elements_tokens_row_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 * config.warps_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_row' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.r_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens' or tile.r_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'tokens' or tile.g2_2 <= next_power_of_2(G)",
+                (
+                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(G * R) * next_power_of_2(N) *"
+                    " next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G)) <= launch.elements_tokens_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+                ),
+                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_looped_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'segments' or tile.d_segments_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'segments' or tile.b_segments_2 <= next_power_of_2(B + 1)",
+                "config.variant_2 != 'segments' or tile.h_segments_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'segments' or tile.r_segments_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'segments' or tile.t_segments_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'segments' or tile.g2_segments_2 <= next_power_of_2(G)",
+                (
+                    "config.variant_2 != 'segments' or"
+                    " min(64, next_power_of_2(D) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
+                    " next_power_of_2(R) * next_power_of_2(N) * next_power_of_2(G)) <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or config.warps_segments_2 == 1"
+                    " or 2 * config.warps_segments_2 * gpu.warp_size <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_segments_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'segments' or tile.t_h_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.d_2 == 1",
+                "config.variant_2 != 'segments' or tile.h_2 == 1",
+                "config.variant_2 != 'segments' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.r_2 == 1",
+                "config.variant_2 != 'segments' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'segments' or split.t_looped_2 == 1",
+                "config.variant_2 != 'segments' or split.t_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'segments' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'split' or tile.h_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'split' or tile.r_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'split' or tile.g2_2 <= next_power_of_2(G)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(G * R) * next_power_of_2(N) *"
+                    " next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(G)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.t_h_2 == 1",
+                "config.variant_2 != 'split' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'split' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'split' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'split' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'split' or split.t_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'split' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_segments_2 == 'none'",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 "config.variant_2 != 'row' or min(64, next_power_of_2(N)) <= launch.elements_row_2",
                 "config.variant_2 != 'row' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
@@ -8159,8 +13367,68 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.t_h_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'row' or tile.h_2 == 1",
+                "config.variant_2 != 'row' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'row' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'row' or tile.r_2 == 1",
+                "config.variant_2 != 'row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.r_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.g2_2 == 1",
+                "config.variant_2 != 'row' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'row' or split.t_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'row' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.d_looped_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'looped' or tile.h_looped_2 <= next_power_of_2(G * R)",
+                "config.variant_2 != 'looped' or tile.r_looped_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'looped' or tile.t_looped_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'looped' or tile.g2_looped_2 <= next_power_of_2(G)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(G * R) *"
+                    " next_power_of_2(R) * next_power_of_2(N) * next_power_of_2(G)) <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or split.t_looped_2 <= next_power_of_2(cdiv(N, tile.t_looped_2))",
+                (
+                    "config.variant_2 != 'looped' or config.warps_looped_2 == 1"
+                    " or 2 * config.warps_looped_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_looped_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'looped' or tile.t_h_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.d_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_2 == 1",
+                "config.variant_2 != 'looped' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.r_2 == 1",
+                "config.variant_2 != 'looped' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'looped' or split.t_2 == 1",
+                "config.variant_2 != 'looped' or config.warps_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_segments_2 == 'none'",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(G * R)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -8172,9 +13440,29 @@ DESCRIPTION = runtime.Description(
                     " or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
                 ),
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'loop' or tile.t_1 == 1",
+                "config.variant_1 != 'loop' or lanes.d_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.e_1 <= next_power_of_2(E)",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
+                ),
+                "config.variant_1 != 'loop_hopper' or lanes.d_1 <= next_power_of_2(D)",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
+                    " or tile.e_1 * lanes.d_1 >= config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.e_1 * next_power_of_2(D) <= 128 * config.warps_1 * gpu.warp_size"
+                ),
+                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.h_1 == 1",
                 "config.variant_1 != 'stepwise' or tile.e_1 == 1",
                 "config.variant_1 != 'stepwise' or config.stages_1 == 1",
+                "config.variant_1 != 'stepwise' or tile.t_1 == 1",
                 "config.variant_1 != 'stepwise' or tile.h_1 == 1",
+                "config.variant_1 != 'stepwise' or lanes.d_1 == 1",
             ),
             scratch=(
                 runtime.Tensor(
@@ -8182,8 +13470,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "(N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                            " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
                         ),
                         "G * R",
                         "D",
@@ -8200,8 +13489,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)"
+                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                            " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
+                            " else 2)"
                         ),
                         "B",
                         "G * R",
@@ -8236,6 +13526,40 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "gated_delta_rule_backward_s_loop_hopper",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1) if config.variant_1 == 'loop_hopper' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "beta", "cu", "first", "s_checkpoints"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "N",
+                        "B",
+                        "next_power_of_2(D)",
+                        "tile.e_1",
+                        "lanes.d_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "divides(tile.e_1, E)",
+                        "divides(next_power_of_2(D), D)",
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t_1",
+                        "R",
+                        "normalise",
+                        (
+                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
+                            " (tile.e_1 * next_power_of_2(D)), 1))"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "gated_delta_rule_backward_s_stepwise",
                     programs="tiles(B, 1) * tiles(G * R, 1) * tiles(E, 1) if config.variant_1 == 'stepwise' else 0",
                     warps="config.warps_1",
@@ -8243,7 +13567,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "g", "beta", "cu", "first", "s_copies_2_stepwise_1", "s_checkpoints"),
                     scalars=(),
                     values=(
-                        "tiles(E, 1)", "tiles(G * R, 1)", "D", "N", "B", "dtype(call.int)", "config.overlap_1",
+                        "tiles(E, 1)", "tiles(G * R, 1)", "D", "E", "N", "B", "dtype(call.int)", "config.overlap_1",
                         "fit(max(D, 1), 4096)", "given.first", "R", "normalise",
                     ),
                 ),
@@ -8292,6 +13616,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t_h_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         "cdiv(tile.t_h_2, 16)",
                         "G",
                         "R",
@@ -8378,10 +13703,12 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(R)",
                         "divides(next_power_of_2(R), R)",
                         "config.overlap_2",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
@@ -8409,6 +13736,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t_h_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         "cdiv(tile.t_h_2, 16)",
                         "G",
                         "R",
@@ -8460,6 +13788,8 @@ DESCRIPTION = runtime.Description(
                         "tile.t_2",
                         "tile.g2_2",
                         "config.overlap_2",
+                        "want_dq",
+                        "normalise",
                         (
                             "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
                             " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
@@ -8473,16 +13803,628 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
+                        "want_dk",
                         "tile.d_2",
                         "divides(tile.d_2, D)",
                         "tile.r_2",
                         "config.stages_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dq",
-                        "normalise",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(G * R +"
+                        " ((16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                        " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U)))) and"
+                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
+                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                        " if config.variant_2 == 'tokens_row' and (want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(G * R + ((16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                        ),
+                        "G",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
+                        (
+                            "1 if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 0"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                            " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
+                        ),
+                        "tile.h_2",
+                        "cdiv(tile.h_2, 16)",
+                        (
+                            "(16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
+                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1)"
+                            " if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 0"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                            " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
+                        ),
+                        "divides(tile.h_2, G * R)",
+                        (
+                            "16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
+                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1"
+                        ),
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dg",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_tokens_row_2",
+                    programs=(
+                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))) * tiles(G, tile.g2_2)"
+                        " if config.variant_2 == 'tokens_row' and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G, tile.g2_2)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)))"
+                        ),
+                        "tile.g2_2",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "next_power_of_2(R)",
+                        "divides(next_power_of_2(R), R)",
+                        "config.overlap_2",
+                        "want_dq",
+                        "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(G * R +"
+                        " ((16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U))"
+                        " and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                        " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                        " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                        " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                        " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                        " (16 // min(4, bytes_of(U)))) and"
+                        " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                        " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                        " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3"
+                        " % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2) if config.variant_2 == 'tokens'"
+                        " and (want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(G * R + ((16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) - 1), tile.h_2)"
+                        ),
+                        "G",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
+                        (
+                            "1 if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 0"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                            " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
+                        ),
+                        "tile.h_2",
+                        "cdiv(tile.h_2, 16)",
+                        (
+                            "(16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
+                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1)"
+                            " if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(U))"
+                            " if gcd(16, G * R, stride2.readout_3) < 16 // min(4, bytes_of(U)) and tile.h_2 >= 512"
+                            " and G * R > 0 and stride1.readout_3 == 1 and aligned.readout_3 > 0"
+                            " and stride2.readout_3 >= 0 and stride1.g == 1 and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1) > 1 else 0"
+                            " if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                            " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
+                        ),
+                        "divides(tile.h_2, G * R)",
+                        (
+                            "16 // min(4, bytes_of(U)) if gcd(16, G * R, stride2.readout_3) < 16 //"
+                            " min(4, bytes_of(U)) and tile.h_2 >= 512 and G * R > 0 and stride1.readout_3 == 1"
+                            " and aligned.readout_3 > 0 and stride2.readout_3 >= 0 and stride1.g == 1"
+                            " and aligned.g > 0 and stride2.g >= 0"
+                            " and stride2.g % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U))) and stride1.readout_4 == 1 and aligned.readout_4 > 0"
+                            " and stride2.readout_4 >= 0 and stride2.readout_4 % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % (16 // min(4, bytes_of(U))) == stride2.readout_3 %"
+                            " (16 // min(4, bytes_of(U)))) and"
+                            " (not want_dbeta or stride1.dbeta == 1 and aligned.dbeta > 0"
+                            " and (stride2.dbeta if want_dbeta else 0) >= 0"
+                            " and (stride2.dbeta if want_dbeta else 0) % (16 // min(4, bytes_of(U))) =="
+                            " stride2.readout_3 % (16 // min(4, bytes_of(U)))) else 1"
+                        ),
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dg",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_tokens",
+                    programs=(
+                        "tiles(N, fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2)"
+                        " // (2 * gpu.sms)))) * tiles(G, tile.g2_2) if config.variant_2 == 'tokens'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G, tile.g2_2)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        (
+                            "fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2), N * cdiv(G, tile.g2_2) //"
+                            " (2 * gpu.sms)))"
+                        ),
+                        "tile.g2_2",
+                        "config.overlap_2",
+                        "want_dq",
+                        "normalise",
+                        (
+                            "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "cdiv(tile.d_2, 16)",
+                        "want_dk",
+                        "tile.d_2",
+                        "divides(tile.d_2, D)",
+                        "tile.r_2",
+                        "config.stages_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_segments_segments",
+                    programs=(
+                        "tiles(B + 1, tile.b_segments_2) if config.variant_2 == 'segments'"
+                        " and (want_dg or want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_segments_2",
+                    pdl="config.overlap_segments_2 != 'none' and config.overlap_segments_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout_3", "readout_4", "readout",
+                        "readout_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "G",
+                        "R",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.b_segments_2",
+                        (
+                            "gcd(16, B + 1, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4,"
+                            " stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                            " stride2.readout_2, stride3.k, stride2.k, stride2.dg if want_dg else 0, stride2.dbeta"
+                            " if want_dbeta else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4,"
+                            " stride3.readout, stride2.readout, stride3.q, stride2.q, stride3.readout_2,"
+                            " stride2.readout_2, stride3.k, stride2.k, stride2.dg if want_dg else 0, stride2.dbeta"
+                            " if want_dbeta else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "divides(tile.b_segments_2, B + 1)",
+                        "config.overlap_segments_2",
+                        "tile.h_segments_2",
+                        "divides(tile.h_segments_2, G * R)",
+                        "tile.t_segments_2",
+                        "config.stages_segments_2",
+                        "want_dg",
+                        (
+                            "gcd(16, B + 1, G * R, D, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, G * R, D, stride2.dg if want_dg else 0, stride2.dbeta"
+                            " if want_dbeta else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "'evict_first' if config.cache_segments_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "tile.g2_segments_2",
+                        "tile.d_segments_2",
+                        "divides(tile.d_segments_2, D)",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "'' if config.cache_segments_2 == 'default' else 'evict_first'",
+                        "tile.r_segments_2",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_split",
+                    programs=(
+                        "tiles(G * R, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'split' and (want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("g", "cu", "dg", "dbeta", "readout_3", "readout_4"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(B + 1, 1)",
+                        "G",
+                        "R",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.h_2",
+                        (
+                            "0 if stride1.readout_3 == 1 and stride1.g == 1 and stride1.readout_4 == 1"
+                            " and (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.readout_3, stride2.g, stride2.readout_4, stride2.dg"
+                            " if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16 else 1"
+                        ),
+                        "divides(tile.h_2, G * R)",
+                        "config.overlap_2",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dg",
+                        (
+                            "0 if (not want_dg or stride1.dg == 1) and (not want_dbeta or stride1.dbeta == 1)"
+                            " and G * R > 0 and G * R % 2 == 1"
+                            " else gcd(16, G * R, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0)"
+                            " if gcd(16, G * R, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta else 0) < 16"
+                            " else 1"
+                        ),
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_split_2",
+                    programs=(
+                        "tiles(G, tile.g2_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'split' and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout", "readout_2"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(B + 1, 1)",
+                        "G",
+                        "D",
+                        "R",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.g2_2",
+                        "config.overlap_2",
+                        (
+                            "0 if stride1.readout == 1 and stride1.q == 1 and stride1.readout_2 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout, stride2.readout, stride3.q, stride2.q,"
+                            " stride3.readout_2, stride2.readout_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "tile.d_2",
+                        "config.stages_2",
+                        "divides(tile.d_2, D)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2))",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "tile.r_2",
+                        "normalise",
                     ),
                 ),
                 runtime.Launch(
@@ -8594,11 +14536,73 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                     ),
                 ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dg_looped",
+                    programs=(
+                        "tiles(B + 1, 1) * tiles(split.t_looped_2, 1) if config.variant_2 == 'looped'"
+                        " and (want_dg or want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_looped_2",
+                    pdl="config.overlap_looped_2 != 'none' and config.overlap_looped_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout_3", "readout_4", "readout",
+                        "readout_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_looped_2, 1)",
+                        "G",
+                        "R",
+                        "D",
+                        "B",
+                        "N",
+                        "split.t_looped_2",
+                        "dtype(call.int)",
+                        "config.overlap_looped_2",
+                        (
+                            "gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                            " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                            " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, G * R, D, stride2.readout_3, stride2.g, stride2.readout_4, stride3.readout,"
+                            " stride2.readout, stride3.q, stride2.q, stride3.readout_2, stride2.readout_2, stride3.k,"
+                            " stride2.k, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "tile.h_looped_2",
+                        "config.stages_looped_2",
+                        "divides(tile.h_looped_2, G * R)",
+                        "tile.t_looped_2",
+                        "want_dg",
+                        (
+                            "gcd(16, G * R, D, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, G * R, D, stride2.dg if want_dg else 0, stride2.dbeta if want_dbeta"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "'evict_first' if config.cache_looped_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "tile.g2_looped_2",
+                        "tile.d_looped_2",
+                        "divides(tile.d_looped_2, D)",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "'' if config.cache_looped_2 == 'default' else 'evict_first'",
+                        "tile.r_looped_2",
+                        "normalise",
+                    ),
+                ),
             ),
         ),
         runtime.Variant(
             name="stepwise",
-            digest="ded44d3a7174",
+            digest="99f5a2babea4",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -8608,7 +14612,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row", "tokens", "split", "row"),
+                    ("tokens_row", "tokens", "segments", "split", "row", "looped"),
                     (
                         "'tokens_row' if max(next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E),"
                         " next_power_of_2(D) * next_power_of_2(E)) <= 16384 else 'tokens'"
@@ -8621,6 +14625,11 @@ DESCRIPTION = runtime.Description(
                             " * next_power_of_2(E)) <= 16384 else 'tokens'"
                         ),
                         "'tokens'",
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D * E <= 512 else 'tokens_row'"
+                            " if max(next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E), next_power_of_2(D)"
+                            " * next_power_of_2(E)) <= 16384 else 'tokens'"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -8630,18 +14639,18 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row' else fit(E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens' else fit(E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(E, 2 * gpu.tile) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -8649,7 +14658,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -8660,7 +14669,7 @@ DESCRIPTION = runtime.Description(
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -8670,54 +14679,221 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
+                    "tile.e_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(E, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob("stages_segments_2", (1, 2, 3, 4), "1", group="_2_segments_2"),
+                runtime.Knob("cache_segments_2", ("default", "stream", "bypass"), "'default'", group="_2_segments_2"),
+                runtime.Knob(
+                    "tile.e_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob("cache_looped_2", ("default", "stream", "bypass"), "'default'", group="_2_looped_2"),
+                runtime.Knob(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.e_2)"
-                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile // tile.e_2)"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(D, 2 * gpu.tile // tile.e_2) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                             " if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.e_2 // 16)"
-                            " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile // tile.e_2 // 16)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(D, 2 * gpu.tile // tile.e_2 // 16) if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.b_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(B, gpu.tile // 2 // tile.e_segments_2) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B, min(gpu.tile // 2 // tile.e_segments_2, 256))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B, min(gpu.tile // 2 // tile.e_segments_2, 64))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B, min(gpu.tile // 2 // tile.e_segments_2, 64"
+                            " if 8 * B >= 448 * cdiv(B, 64) else 32 if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, gpu.tile // 2 // tile.e_segments_2) *"
+                            " cdiv(B, fit(B, gpu.tile // 2 // tile.e_segments_2))"
+                            " else gpu.tile // 2 // tile.e_segments_2) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.e_looped_2)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(D, min(2 * gpu.tile // tile.e_looped_2, gpu.tile // 2 // tile.e_looped_2))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.e_looped_2 // 16)"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.r_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row' else fit(R, 2 * gpu.tile // (tile.d_2 * tile.e_2))"
-                        " if config.variant_2 == 'tokens' else fit(R, 2 * gpu.tile // (tile.d_2 * tile.e_2))"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else fit(R, 2 * gpu.tile // (tile.d_2 * tile.e_2)) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row'"
                             " else fit(R, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
-                            " (tile.d_2 * tile.e_2))) if config.variant_2 == 'tokens'"
+                            " (tile.d_2 * tile.e_2))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
                             " else fit(R, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.d_2 * tile.e_2))) if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row'"
                             " else fit(R, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
-                            " (tile.d_2 * tile.e_2))) if config.variant_2 == 'tokens'"
+                            " (tile.d_2 * tile.e_2))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
                             " else fit(R, 4 * (2 * gpu.tile // (tile.d_2 * tile.e_2)))"
                             " if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(D, gpu.tile // 2 // (tile.b_segments_2 * tile.e_segments_2))"
+                        " if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(D, gpu.tile // 2 // (tile.b_segments_2 * tile.e_segments_2) // 16)"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(R, 2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(R, min(2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2), gpu.tile // 2 //"
+                            " (tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(R, 4 * (2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "tile.r_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(R, 2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(R, min(2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2), gpu.tile // 2 //"
+                            " (tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(R, 4 * (2 * gpu.tile // (tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.g2_2",
@@ -8727,10 +14903,11 @@ DESCRIPTION = runtime.Description(
                         " (next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2 * tile.e_2), G * N // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens'"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                         " else fit(G, 2 * gpu.tile // (tile.r_2 * tile.d_2 * tile.e_2))"
                         " if config.variant_2 == 'split' else"
                         " fit(G, 2 * gpu.tile // (next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
@@ -8740,15 +14917,75 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.r_2 * tile.d_2 * tile.e_2), G * N // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(G, min(2 * gpu.tile // (tile.r_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.r_2 * tile.d_2 * tile.e_2))) if config.variant_2 == 'split'"
                             " else fit(G, min(2 * gpu.tile //"
                             " (next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
                             " (next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.h_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(R, gpu.tile // 2 // (tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2))"
+                        " if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(R, 4 * (gpu.tile // 2 //"
+                            " (tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2)))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.r_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(R, gpu.tile // 2 // (tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2))"
+                        " if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(R, 4 * (gpu.tile // 2 //"
+                            " (tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2)))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(G, 2 * gpu.tile // max(tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2,"
+                        " tile.h_looped_2 * tile.d_looped_2 * tile.e_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(G, min(2 * gpu.tile // max(tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2,"
+                            " tile.h_looped_2 * tile.d_looped_2 * tile.e_looped_2), gpu.tile // 2 //"
+                            " max(tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2, tile.h_looped_2 *"
+                            " tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.t_2",
@@ -8758,11 +14995,13 @@ DESCRIPTION = runtime.Description(
                         " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), N *"
-                        " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2))"
-                        " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile //"
+                        " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
@@ -8772,16 +15011,87 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), gpu.tile"
                             " // 2 // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), N * cdiv(G, tile.g2_2) //"
-                            " (2 * gpu.sms))) if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2))) if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)), gpu.tile //"
-                            " 2 // (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) *"
+                            " next_power_of_2(E)), gpu.tile // 2 //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'row' else 1"
+                        ),
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * G * R * D * E // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
+                            " if min(gpu.tile, max(512, N * G * R * D * E // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)) > 1"
+                            " else min(gpu.tile, max(512, N * G * R * D * E // (2 * gpu.sms))) //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), gpu.tile"
+                            " // 2 // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), N * cdiv(G, tile.g2_2) //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2))) if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) *"
+                            " next_power_of_2(E)), gpu.tile // 2 //"
+                            " (tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.g2_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(G, min(gpu.tile // 2 //"
+                        " max(tile.r_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2,"
+                        " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2), G *"
+                        " cdiv(B, tile.b_segments_2) // (2 * gpu.sms))) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(G, 4 * min(gpu.tile // 2 //"
+                            " max(tile.r_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2,"
+                            " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2), G *"
+                            " cdiv(B, tile.b_segments_2) // (2 * gpu.sms))) if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2, tile.g2_looped_2"
+                        " * tile.h_looped_2 * tile.d_looped_2 * tile.e_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 *"
+                            " tile.e_looped_2, tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 *"
+                            " tile.e_looped_2), gpu.tile // 2 //"
+                            " max(tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2,"
+                            " tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 * tile.e_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.h_2",
@@ -8792,7 +15102,7 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                         " cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens'"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                         " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                         " cdiv(G, tile.g2_2) * B // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
                     ),
@@ -8804,7 +15114,8 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), gpu.tile"
                             " // 2 // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * cdiv(N, tile.t_2) *"
-                            " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
+                            " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
                             " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), gpu.tile"
                             " // 2 // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * cdiv(G, tile.g2_2) * B //"
                             " (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
@@ -8815,7 +15126,7 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(R, 4 * min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                             " cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens'"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                             " else fit(R, 4 * min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                             " cdiv(G, tile.g2_2) * B // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
                         ),
@@ -8826,32 +15137,98 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1))"
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1), 1))"
                         " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) *"
-                        " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1))"
+                        " fit(cdiv(N, tile.t_2), max((1 if next_power_of_2(D) * next_power_of_2(R) *"
+                        " next_power_of_2(E) * next_power_of_2(R) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(G, tile.g2_2) * B, 1), 1)) if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1)))"
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, tile.t_2), 4 * max(4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1), 1))"
                             " if config.variant_2 == 'split'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
-                            " ((1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) * next_power_of_2(R)"
-                            " >= 8192 else 2) * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1)))"
+                            " max((1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) *"
+                            " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1), 1))"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "stages_2",
+                    "tile.t_segments_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 //"
+                        " max(tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 * tile.b_segments_2 *"
+                        " tile.e_segments_2, tile.g2_segments_2 * tile.h_segments_2 * tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // max(tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 *"
+                            " tile.b_segments_2 * tile.e_segments_2, tile.g2_segments_2 * tile.h_segments_2 *"
+                            " tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2)))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "split.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, tile.t_looped_2), max(4 * gpu.sms // max(cdiv(G, tile.g2_looped_2) * B, 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, tile.t_looped_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G, tile.g2_looped_2) * B, 1), 1))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "warps_looped_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "stages_looped_2",
                     (1, 2, 3, 4),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'tokens' else 1"
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 2048 else 1"
                     ),
-                    group="_2",
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "warps_2",
@@ -8861,21 +15238,36 @@ DESCRIPTION = runtime.Description(
                         " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                         " else (fit(32, launch.elements_tokens_2 // 1024) if gpu.tile < launch.elements_tokens_2"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4))))"
-                        " if config.variant_2 == 'tokens'"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
                         " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
                         " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
-                        " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
-                        " if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4)))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_2 // 512,"
-                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                            " else fit(32, launch.elements_tokens_2 // 1024) if config.variant_2 == 'tokens'"
-                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
-                            " else fit(32, launch.elements_row_2 // 1024)"
+                            "(fit(32, launch.elements_tokens_row_2 // 1024)"
+                            " if gpu.tile // 2 >= launch.elements_tokens_row_2"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4)))) if config.variant_2 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_2 // 1024) if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments' else fit(32, launch.elements_split_2 // 1024)"
+                            " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
+                            " if config.variant_2 == 'row' else 1"
                         ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else (3 if launch.elements_split_2 <= 4096 else 1) if config.variant_2 == 'split'"
+                        " else (3 if launch.elements_row_2 <= 2048 else 1) if config.variant_2 == 'row' else 1"
                     ),
                     group="_2",
                 ),
@@ -8900,28 +15292,76 @@ DESCRIPTION = runtime.Description(
                         " tile.d_2 * tile.e_2 > 16384 * gpu.sms or cdiv(D, tile.d_2) > 2)"
                         " and cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
                         " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'tokens'"
+                        " if config.variant_2 == 'tokens' else 'none' if config.variant_2 == 'segments'"
                         " else (('late' if (cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 *"
                         " tile.d_2 * tile.e_2 > 16384 * gpu.sms or cdiv(D, tile.d_2) > 2)"
                         " and cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
                         " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'split' else"
-                        " ('late' if (cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
-                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " (('late' if (cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R)"
+                        " * next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
                         " and cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
                         " next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'row' else 'none'"
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "warps_segments_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_2 // 512,"
+                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments' else 1"
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "overlap_segments_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row' else 'none' if config.variant_2 == 'tokens'"
+                        " else (('late' if (cdiv(G, tile.g2_segments_2) * cdiv(B, tile.b_segments_2) *"
+                        " max(tile.t_segments_2 * tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2, tile.t_segments_2 * tile.g2_segments_2 *"
+                        " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2) > 16384 *"
+                        " gpu.sms or max(cdiv(D, tile.d_segments_2), cdiv(R, tile.h_segments_2)) > 2)"
+                        " and cdiv(G, tile.g2_segments_2) * cdiv(B, tile.b_segments_2) *"
+                        " max(tile.t_segments_2 * tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2, tile.t_segments_2 * tile.g2_segments_2 *"
+                        " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'segments'"
+                        " else 'none'"
+                    ),
+                    group="_2_segments_2",
+                ),
+                runtime.Knob(
+                    "overlap_looped_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row' else 'none' if config.variant_2 == 'tokens'"
+                        " else 'none' if config.variant_2 == 'segments' else 'none'"
+                        " if config.variant_2 == 'split' else 'none' if config.variant_2 == 'row'"
+                        " else ('late' if (cdiv(G, tile.g2_looped_2) * B * split.t_looped_2 *"
+                        " max(tile.t_looped_2 * tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2, tile.t_looped_2 * tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2) > 16384 * gpu.sms"
+                        " or max(cdiv(D, tile.d_looped_2), cdiv(R, tile.h_looped_2)) > 2)"
+                        " and cdiv(G, tile.g2_looped_2) * B * split.t_looped_2 *"
+                        " max(tile.t_looped_2 * tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2, tile.t_looped_2 * tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2_looped_2",
                 ),
             ),
             estimate=(
@@ -9058,6 +15498,43 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, estimate.part212_tokens_2) + fitted.nest_not_overlapped *"
                 " (estimate.part191_tokens_2 + estimate.part208_tokens_2 + estimate.part212_tokens_2) if want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_segments_2)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part2_segments_2 *"
+                " max(1.0 - estimate.part3_segments_2 / max(estimate.part2_segments_2, 1.0), 0.0) + 1.0 *"
+                " estimate.part2_segments_2 * max(1.0 - estimate.part3_segments_2 /"
+                " max(estimate.part2_segments_2 * estimate.part92_segments_2, 1.0), 0.0)) + estimate.part94_segments_2"
+                " + estimate.part94_segments_2 + estimate.part96_segments_2 + estimate.part98_segments_2 +"
+                " estimate.part98_segments_2 + estimate.part99_segments_2 + estimate.part99_segments_2 +"
+                " estimate.part96_segments_2 + (float(estimate.part100_segments_2 * bytes_of(U)) + 1.0 *"
+                " float(estimate.part100_segments_2 * bytes_of(U)) *"
+                " max(1.0 - estimate.part3_segments_2 /"
+                " max(float(estimate.part100_segments_2 * bytes_of(U)) * estimate.part92_segments_2, 1.0), 0.0)) +"
+                " (float(estimate.part100_segments_2 * 4) + 1.0 * float(estimate.part100_segments_2 * 4) *"
+                " max(1.0 - estimate.part3_segments_2 /"
+                " max(float(estimate.part100_segments_2 * 4) * estimate.part92_segments_2, 1.0), 0.0)) +"
+                " (0.0 + (estimate.part93_segments_2 if want_dq else 0.0) +"
+                " (estimate.part93_segments_2 if want_dk else 0.0) +"
+                " (float(estimate.part101_segments_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part101_segments_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part132_segments_2, estimate.part175_segments_2,"
+                " (estimate.part176_segments_2 * (estimate.part180_segments_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part107_segments_2 * estimate.part181_segments_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
+                " estimate.part107_segments_2 * (0.0 + estimate.part182_segments_2) +"
+                " float(estimate.part102_segments_2) *"
+                " (estimate.part181_segments_2 + log2(float(estimate.part17_segments_2)) * 1.0 +"
+                " log2(float(estimate.part17_segments_2)) * 1.0 + log2(float(estimate.part17_segments_2)) * 1.0 +"
+                " estimate.part182_segments_2 + log2(float(estimate.part17_segments_2)) * 1.0) + 0.0 + 0.0 + 0.0 + 0.0"
+                " + 0.0 + float(estimate.part124_segments_2) *"
+                " (0.0 + log2(float(estimate.part17_segments_2)) * 1.0 + log2(float(estimate.part17_segments_2)) * 1.0"
+                " + log2(float(estimate.part27_segments_2 * estimate.part17_segments_2)) * 1.0 +"
+                " log2(float(estimate.part27_segments_2)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part174_segments_2 * max(float(config.warps_segments_2) / 4.0,"
+                " fitted.nest_instruction_latency) + estimate.part131_segments_2) +"
+                " max(estimate.part176_segments_2 * estimate.part180_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part183_segments_2) + fitted.nest_not_overlapped *"
+                " (estimate.part132_segments_2 + estimate.part175_segments_2 + estimate.part183_segments_2)"
+                " if want_dq or want_dk or want_dg or want_dbeta else 0.0) if config.variant_2 == 'segments'"
                 " else 0.0 + (estimate.part0_split_2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (estimate.part3_split_2 * max(1.0 - estimate.part4_split_2 / max(estimate.part3_split_2, 1.0), 0.0)"
@@ -9073,41 +15550,41 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part4_split_2 /"
                 " max(float(estimate.part82_split_2 * 4) * estimate.part73_split_2, 1.0), 0.0)) +"
                 " (0.0 + (estimate.part74_split_2 if want_dq else 0.0) +"
-                " (estimate.part74_split_2 if want_dk else 0.0))) / rate.memory, estimate.part108_split_2,"
-                " estimate.part135_split_2, (estimate.part137_split_2 *"
-                " (estimate.part142_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part87_split_2) * estimate.part143_split_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
-                " float(estimate.part87_split_2) * (0.0 + estimate.part144_split_2) + estimate.part106_split_2 *"
-                " (estimate.part143_split_2 + log2(float(estimate.part16_split_2)) * 1.0 +"
+                " (estimate.part74_split_2 if want_dk else 0.0))) / rate.memory, estimate.part107_split_2,"
+                " estimate.part134_split_2, (estimate.part136_split_2 *"
+                " (estimate.part140_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part88_split_2 * estimate.part141_split_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
+                " estimate.part88_split_2 * (0.0 + estimate.part142_split_2) + float(estimate.part83_split_2) *"
+                " (estimate.part141_split_2 + log2(float(estimate.part16_split_2)) * 1.0 +"
                 " log2(float(estimate.part16_split_2)) * 1.0 + log2(float(estimate.part16_split_2)) * 1.0 +"
-                " estimate.part144_split_2 + log2(float(estimate.part16_split_2)) * 1.0) + 0.0 + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part134_split_2 * estimate.part145_split_2 +"
-                " estimate.part107_split_2) + max(estimate.part137_split_2 * estimate.part142_split_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part146_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part108_split_2 + estimate.part135_split_2 + estimate.part146_split_2) if want_dq"
+                " estimate.part142_split_2 + log2(float(estimate.part16_split_2)) * 1.0) + 0.0 + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part133_split_2 * estimate.part143_split_2 +"
+                " estimate.part106_split_2) + max(estimate.part136_split_2 * estimate.part140_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part144_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part107_split_2 + estimate.part134_split_2 + estimate.part144_split_2) if want_dq"
                 " or want_dk else 0.0) + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part177_split_2 + estimate.part177_split_2 +"
-                " estimate.part179_split_2 + estimate.part181_split_2 +"
-                " (estimate.part182_split_2 + 1.0 * float(estimate.part180_split_2 * 4) *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part175_split_2 + estimate.part175_split_2 +"
+                " estimate.part177_split_2 + estimate.part179_split_2 +"
+                " (estimate.part180_split_2 + 1.0 * float(estimate.part178_split_2 * 4) *"
                 " max(1.0 - estimate.part4_split_2 /"
-                " max(float(estimate.part180_split_2 * 4) * estimate.part176_split_2, 1.0), 0.0)) +"
-                " estimate.part179_split_2 + estimate.part181_split_2 + estimate.part182_split_2 +"
-                " float(estimate.part183_split_2 * 4) *"
-                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part183_split_2 * 4), 1.0), 0.0) +"
-                " float(estimate.part183_split_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part183_split_2 * bytes_of(U)), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part183_split_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part183_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part192_split_2, estimate.part209_split_2,"
-                " (estimate.part210_split_2 * (estimate.part212_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part83_split_2) *"
-                " (0.0 + log2(float(estimate.part152_split_2)) * 1.0 + log2(float(estimate.part152_split_2)) * 1.0 +"
-                " log2(float(estimate.part157_split_2 * estimate.part152_split_2)) * 1.0 +"
-                " log2(float(estimate.part157_split_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part208_split_2 * estimate.part145_split_2 + estimate.part191_split_2) +"
-                " max(estimate.part210_split_2 * estimate.part212_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part178_split_2 * 4) * estimate.part174_split_2, 1.0), 0.0)) +"
+                " estimate.part177_split_2 + estimate.part179_split_2 + estimate.part180_split_2 +"
+                " float(estimate.part181_split_2 * 4) *"
+                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part181_split_2 * 4), 1.0), 0.0) +"
+                " float(estimate.part181_split_2 * bytes_of(U)) *"
+                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part181_split_2 * bytes_of(U)), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part181_split_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part181_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part191_split_2, estimate.part208_split_2,"
+                " (estimate.part209_split_2 * (estimate.part212_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part189_split_2 *"
+                " (0.0 + log2(float(estimate.part150_split_2)) * 1.0 + log2(float(estimate.part150_split_2)) * 1.0 +"
+                " log2(float(estimate.part155_split_2 * estimate.part150_split_2)) * 1.0 +"
+                " log2(float(estimate.part155_split_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part207_split_2 * estimate.part143_split_2 + estimate.part190_split_2) +"
+                " max(estimate.part209_split_2 * estimate.part212_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part213_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part192_split_2 + estimate.part209_split_2 + estimate.part213_split_2) if want_dg"
+                " (estimate.part191_split_2 + estimate.part208_split_2 + estimate.part213_split_2) if want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 *"
@@ -9120,9 +15597,8 @@ DESCRIPTION = runtime.Description(
                 " + (float(estimate.part10_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
                 " estimate.part75_row_2, estimate.part112_row_2,"
                 " (estimate.part113_row_2 * (estimate.part114_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part12_row_2) *"
-                " (0.0 + log2(float(estimate.part41_row_2)) * 1.0 + log2(float(estimate.part40_row_2)) * 1.0 +"
-                " log2(float(estimate.part40_row_2)) * 1.0 +"
+                " (0.0 + estimate.part13_row_2 * (0.0 + log2(float(estimate.part41_row_2)) * 1.0 +"
+                " log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part40_row_2)) * 1.0 +"
                 " log2(float(estimate.part51_row_2 * estimate.part41_row_2)) * 1.0 +"
                 " log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part40_row_2)) * 1.0 +"
                 " log2(float(estimate.part51_row_2 * estimate.part40_row_2)) * 1.0 +"
@@ -9131,7 +15607,42 @@ DESCRIPTION = runtime.Description(
                 " estimate.part74_row_2) + max(estimate.part113_row_2 * estimate.part114_row_2 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part115_row_2) + fitted.nest_not_overlapped *"
                 " (estimate.part75_row_2 + estimate.part112_row_2 + estimate.part115_row_2) if want_dq or want_dk"
-                " or want_dg or want_dbeta else 0.0))"
+                " or want_dg or want_dbeta else 0.0) if config.variant_2 == 'row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_2)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part2_looped_2 *"
+                " max(1.0 - estimate.part3_looped_2 / max(estimate.part2_looped_2, 1.0), 0.0) + 1.0 *"
+                " estimate.part2_looped_2 * max(1.0 - estimate.part3_looped_2 /"
+                " max(estimate.part2_looped_2 * estimate.part89_looped_2, 1.0), 0.0)) + estimate.part91_looped_2 +"
+                " estimate.part91_looped_2 + estimate.part93_looped_2 + estimate.part95_looped_2 +"
+                " estimate.part95_looped_2 + estimate.part96_looped_2 + estimate.part96_looped_2 +"
+                " estimate.part93_looped_2 + (float(estimate.part97_looped_2 * bytes_of(U)) + 1.0 *"
+                " float(estimate.part97_looped_2 * bytes_of(U)) *"
+                " max(1.0 - estimate.part3_looped_2 /"
+                " max(float(estimate.part97_looped_2 * bytes_of(U)) * estimate.part89_looped_2, 1.0), 0.0)) +"
+                " (float(estimate.part97_looped_2 * 4) + 1.0 * float(estimate.part97_looped_2 * 4) *"
+                " max(1.0 - estimate.part3_looped_2 /"
+                " max(float(estimate.part97_looped_2 * 4) * estimate.part89_looped_2, 1.0), 0.0)) +"
+                " (0.0 + (estimate.part90_looped_2 if want_dq else 0.0) +"
+                " (estimate.part90_looped_2 if want_dk else 0.0) +"
+                " (float(estimate.part98_looped_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part98_looped_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part129_looped_2, estimate.part171_looped_2,"
+                " (estimate.part172_looped_2 * (estimate.part176_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part104_looped_2 * estimate.part177_looped_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
+                " estimate.part104_looped_2 * (0.0 + estimate.part178_looped_2) + float(estimate.part99_looped_2) *"
+                " (estimate.part177_looped_2 + log2(float(estimate.part16_looped_2)) * 1.0 +"
+                " log2(float(estimate.part16_looped_2)) * 1.0 + log2(float(estimate.part16_looped_2)) * 1.0 +"
+                " estimate.part178_looped_2 + log2(float(estimate.part16_looped_2)) * 1.0) + 0.0 + 0.0 + 0.0 + 0.0 +"
+                " 0.0 + float(estimate.part121_looped_2) *"
+                " (0.0 + log2(float(estimate.part16_looped_2)) * 1.0 + log2(float(estimate.part16_looped_2)) * 1.0 +"
+                " log2(float(estimate.part26_looped_2 * estimate.part16_looped_2)) * 1.0 +"
+                " log2(float(estimate.part26_looped_2)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part170_looped_2 * max(float(config.warps_looped_2) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part128_looped_2) + max(estimate.part172_looped_2 * estimate.part176_looped_2 - 1.0, 0.0)"
+                " * fitted.nest_queueing) / rate.clock, estimate.part179_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part129_looped_2 + estimate.part171_looped_2 + estimate.part179_looped_2) if want_dq"
+                " or want_dk or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
                 ("aligned.readout_7", "True"),
@@ -9169,7 +15680,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * G * R * D"),
                 ("estimate.part2_1", "4 * estimate.part1_1 * E if given.first else 0"),
-                ("estimate.part3_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_1", "min(B * G * R * estimate.part3_1, N * G * R)"),
                 ("estimate.part5_1", "bytes_of(T) * min(estimate.part1_1 * estimate.part3_1, N * G * D)"),
                 ("estimate.part6_1", "min(B * G * R * E * estimate.part3_1, N * G * R * E)"),
@@ -9221,7 +15732,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "B * G * R * D"),
                 ("estimate.part3", "4 * min(estimate.part1 * D, estimate.part2 * E)"),
-                ("estimate.part4", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part5", "min(estimate.part1 * estimate.part4, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(estimate.part2 * estimate.part4, N * G * D)"),
                 ("estimate.part7", "min(B * G * R * estimate.part4, N * G * R)"),
@@ -11934,6 +18445,1423 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 (
+                    "launch.elements_segments_2",
+                    (
+                        "max(tile.t_segments_2 * tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2, tile.t_segments_2 * tile.g2_segments_2 *"
+                        " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2)"
+                    ),
+                ),
+                ("estimate.part0_segments_2", "G * D * N * R"),
+                ("estimate.part1_segments_2", "N * G * R * D"),
+                ("estimate.part2_segments_2", "float(min(estimate.part0_segments_2, estimate.part1_segments_2) * 4)"),
+                (
+                    "estimate.part3_segments_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_segments_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_segments_2), min(min(1"
+                        " if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, tile.r_segments_2),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part5_segments_2",
+                    (
+                        "gcd(16, B, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part6_segments_2",
+                    "max(estimate.part5_segments_2 if estimate.part5_segments_2 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part7_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2"
+                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_segments_2)"
+                    ),
+                ),
+                ("estimate.part8_segments_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                (
+                    "estimate.part9_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if estimate.part8_segments_2 < 16"
+                        " else estimate.part8_segments_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1"
+                    ),
+                ),
+                ("estimate.part10_segments_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                (
+                    "estimate.part11_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if estimate.part10_segments_2 < 16"
+                        " else estimate.part10_segments_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_segments_2)"
+                    ),
+                ),
+                ("estimate.part12_segments_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
+                (
+                    "estimate.part13_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if estimate.part12_segments_2 < 16"
+                        " else estimate.part12_segments_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_2",
+                    (
+                        "max(estimate.part7_segments_2, min(estimate.part9_segments_2, tile.r_segments_2),"
+                        " estimate.part11_segments_2, estimate.part13_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_2",
+                    (
+                        "max(min(estimate.part14_segments_2,"
+                        " max(tile.t_segments_2 * tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2, tile.t_segments_2 * tile.g2_segments_2 *"
+                        " tile.h_segments_2 * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2) //"
+                        " (config.warps_segments_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2, min(tile.b_segments_2,"
+                        " cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part15_segments_2,"
+                        " tile.e_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_2",
+                    (
+                        "min(tile.d_segments_2, cdiv(config.warps_segments_2 * gpu.warp_size *"
+                        " estimate.part15_segments_2, tile.b_segments_2 * tile.e_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part18_segments_2",
+                    (
+                        "cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part15_segments_2, tile.d_segments_2"
+                        " * tile.b_segments_2 * tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part19_segments_2",
+                    (
+                        "cdiv(tile.g2_segments_2, min(tile.g2_segments_2,"
+                        " cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part15_segments_2, tile.r_segments_2"
+                        " * tile.d_segments_2 * tile.b_segments_2 * tile.e_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_segments_2",
+                    (
+                        "cdiv(tile.t_segments_2, min(tile.t_segments_2,"
+                        " cdiv(config.warps_segments_2 * gpu.warp_size * estimate.part15_segments_2,"
+                        " tile.g2_segments_2 * tile.r_segments_2 * tile.d_segments_2 * tile.b_segments_2 *"
+                        " tile.e_segments_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_segments_2",
+                    (
+                        "estimate.part16_segments_2 * cdiv(tile.d_segments_2, estimate.part17_segments_2) *"
+                        " cdiv(tile.r_segments_2, min(tile.r_segments_2, estimate.part18_segments_2)) *"
+                        " estimate.part19_segments_2 * estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part22_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_segments_2), min(min(1 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_segments_2), min(min(1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_segments_2",
+                    (
+                        "estimate.part16_segments_2 * cdiv(tile.d_segments_2, estimate.part17_segments_2) *"
+                        " estimate.part19_segments_2 * estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part24_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part22_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part25_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_segments_2), min(min(1 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_segments_2), min(min(1 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part26_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part25_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part27_segments_2",
+                    "min(config.warps_segments_2 * gpu.warp_size, cdiv(tile.e_segments_2, estimate.part15_segments_2))",
+                ),
+                (
+                    "estimate.part28_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2, estimate.part27_segments_2) * estimate.part16_segments_2 *"
+                        " cdiv(tile.d_segments_2, estimate.part17_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part29_segments_2",
+                    (
+                        "estimate.part28_segments_2 * cdiv(tile.r_segments_2,"
+                        " min(tile.r_segments_2, estimate.part18_segments_2)) * estimate.part19_segments_2 *"
+                        " estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part30_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part31_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if gcd(16, stride3.do, stride1.do, R) < 16"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part32_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_segments_2",
+                    (
+                        "max(estimate.part30_segments_2, min(estimate.part31_segments_2, tile.r_segments_2),"
+                        " estimate.part32_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part34_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2, estimate.part27_segments_2) * estimate.part16_segments_2 *"
+                        " cdiv(tile.r_segments_2, min(tile.r_segments_2, estimate.part18_segments_2)) *"
+                        " estimate.part19_segments_2 * estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part35_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part36_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if gcd(16, stride3.v, stride1.v, R) < 16"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1"
+                    ),
+                ),
+                (
+                    "estimate.part37_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part38_segments_2",
+                    (
+                        "max(estimate.part35_segments_2, min(estimate.part36_segments_2, tile.r_segments_2),"
+                        " estimate.part37_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part39_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride2.readout_8, stride1.readout_8) < 16"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part40_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part41_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2"
+                        " if gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
+                        " else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part42_segments_2",
+                    (
+                        "max(estimate.part39_segments_2, min(estimate.part40_segments_2, tile.r_segments_2),"
+                        " estimate.part41_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part43_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part44_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part45_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
+                        " else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part46_segments_2",
+                    (
+                        "max(estimate.part43_segments_2, min(estimate.part44_segments_2, tile.r_segments_2),"
+                        " estimate.part45_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part47_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2"
+                        " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_segments_2)"
+                    ),
+                ),
+                ("estimate.part48_segments_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                (
+                    "estimate.part49_segments_2",
+                    (
+                        "min(estimate.part6_segments_2 if estimate.part48_segments_2 < 16"
+                        " else estimate.part48_segments_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1"
+                    ),
+                ),
+                ("estimate.part50_segments_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                (
+                    "estimate.part51_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if estimate.part50_segments_2 < 16"
+                        " else estimate.part50_segments_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_segments_2)"
+                    ),
+                ),
+                ("estimate.part52_segments_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                (
+                    "estimate.part53_segments_2",
+                    (
+                        "min(min(estimate.part6_segments_2 if estimate.part52_segments_2 < 16"
+                        " else estimate.part52_segments_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part54_segments_2",
+                    (
+                        "max(estimate.part47_segments_2, min(estimate.part49_segments_2, tile.r_segments_2),"
+                        " estimate.part51_segments_2, estimate.part53_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part55_segments_2",
+                    (
+                        "min(min(1 if gcd(16, stride1.beta) < 16 else gcd(16, stride1.beta), 16, 16 // bytes_of(U))"
+                        " if stride2.beta == 1 else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part56_segments_2",
+                    (
+                        "min(1 if gcd(16, stride2.beta, R) < 16"
+                        " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part57_segments_2",
+                    (
+                        "estimate.part16_segments_2 * cdiv(tile.r_segments_2,"
+                        " min(tile.r_segments_2, estimate.part18_segments_2)) * estimate.part19_segments_2 *"
+                        " estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part58_segments_2",
+                    (
+                        "min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4) if stride2.g == 1"
+                        " else 1, tile.t_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part59_segments_2",
+                    (
+                        "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
+                        " if stride1.g == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part60_segments_2",
+                    (
+                        "max(estimate.part7_segments_2, min(estimate.part9_segments_2, tile.h_segments_2),"
+                        " estimate.part11_segments_2, estimate.part13_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part61_segments_2",
+                    (
+                        "estimate.part28_segments_2 * cdiv(tile.h_segments_2,"
+                        " min(tile.h_segments_2, estimate.part18_segments_2)) * estimate.part19_segments_2 *"
+                        " estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part62_segments_2",
+                    (
+                        "max(estimate.part30_segments_2, min(estimate.part31_segments_2, tile.h_segments_2),"
+                        " estimate.part32_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part63_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2, estimate.part27_segments_2) * estimate.part16_segments_2 *"
+                        " cdiv(tile.h_segments_2, min(tile.h_segments_2, estimate.part18_segments_2)) *"
+                        " estimate.part19_segments_2 * estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part64_segments_2",
+                    (
+                        "max(estimate.part43_segments_2, min(estimate.part44_segments_2, tile.h_segments_2),"
+                        " estimate.part45_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part65_segments_2",
+                    (
+                        "(1.0 if estimate.part64_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part66_segments_2",
+                    (
+                        "max(estimate.part47_segments_2, min(estimate.part49_segments_2, tile.h_segments_2),"
+                        " estimate.part51_segments_2, estimate.part53_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part67_segments_2",
+                    (
+                        "max(estimate.part35_segments_2, min(estimate.part36_segments_2, tile.h_segments_2),"
+                        " estimate.part37_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part68_segments_2",
+                    (
+                        "max(estimate.part39_segments_2, min(estimate.part40_segments_2, tile.h_segments_2),"
+                        " estimate.part41_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part69_segments_2",
+                    (
+                        "estimate.part16_segments_2 * cdiv(tile.h_segments_2,"
+                        " min(tile.h_segments_2, estimate.part18_segments_2)) * estimate.part19_segments_2 *"
+                        " estimate.part20_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part70_segments_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(max(max(max(max(max(max(0.0 +"
+                        " (1.0 if estimate.part4_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_segments_2) + float(estimate.part21_segments_2) +"
+                        " fitted.nest_registers * float(estimate.part21_segments_2), 0.0 + estimate.part24_segments_2"
+                        " + estimate.part26_segments_2 + float(estimate.part23_segments_2 + estimate.part23_segments_2"
+                        " + estimate.part23_segments_2) + fitted.nest_registers * float(estimate.part23_segments_2)),"
+                        " 0.0 + (1.0 if estimate.part14_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_segments_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part33_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part34_segments_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part38_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part34_segments_2) +"
+                        " (1.0 if estimate.part42_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part34_segments_2) +"
+                        " (1.0 if estimate.part46_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part34_segments_2) +"
+                        " (1.0 if estimate.part54_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_segments_2) + float(estimate.part29_segments_2) +"
+                        " fitted.nest_registers * float(max(estimate.part29_segments_2, estimate.part34_segments_2))),"
+                        " 0.0 + (float(bytes_of(U)) / 4.0"
+                        " if max(estimate.part55_segments_2, min(estimate.part56_segments_2, tile.r_segments_2)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part57_segments_2) +"
+                        " (1.0 if max(estimate.part58_segments_2, min(estimate.part59_segments_2, tile.r_segments_2))"
+                        " > 1 else fitted.nest_scalar_registers) * float(estimate.part57_segments_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part57_segments_2)), 0.0 + estimate.part26_segments_2"
+                        " + estimate.part24_segments_2 + float(estimate.part23_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part23_segments_2)), 0.0 + estimate.part24_segments_2 +"
+                        " estimate.part26_segments_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part23_segments_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " estimate.part24_segments_2 + estimate.part26_segments_2 +"
+                        " float(estimate.part23_segments_2 + estimate.part23_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part23_segments_2)), 0.0 +"
+                        " (1.0 if estimate.part60_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61_segments_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part62_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part63_segments_2) +"
+                        " estimate.part65_segments_2 + (1.0 if estimate.part66_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part61_segments_2) +"
+                        " float(estimate.part61_segments_2) + fitted.nest_registers *"
+                        " float(max(estimate.part61_segments_2, estimate.part63_segments_2))), 0.0 +"
+                        " estimate.part65_segments_2 + (float(bytes_of(T)) / 4.0"
+                        " if estimate.part67_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_segments_2) +"
+                        " (1.0 if estimate.part68_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_segments_2) + float(estimate.part63_segments_2) +"
+                        " fitted.nest_registers * float(estimate.part63_segments_2)), 0.0 +"
+                        " (1.0 if max(estimate.part58_segments_2, min(estimate.part59_segments_2, tile.h_segments_2))"
+                        " > 1 else fitted.nest_scalar_registers) * float(estimate.part69_segments_2) +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part55_segments_2,"
+                        " min(estimate.part56_segments_2, tile.h_segments_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_segments_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part69_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_segments_2",
+                    (
+                        "min(min(estimate.part70_segments_2, 255.0), rate.registers /"
+                        " float(config.warps_segments_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part72_segments_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_segments_2))"),
+                ("estimate.part73_segments_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_segments_2))"),
+                ("estimate.part74_segments_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_segments_2))"),
+                ("estimate.part75_segments_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_segments_2))"),
+                ("estimate.part76_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part77_segments_2",
+                    (
+                        "float(max(estimate.part76_segments_2, 1)) /"
+                        " float(cdiv(max(estimate.part76_segments_2, 1), tile.t_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part78_segments_2",
+                    (
+                        "1.0 * estimate.part72_segments_2 * estimate.part73_segments_2 * estimate.part74_segments_2 *"
+                        " estimate.part75_segments_2 * estimate.part77_segments_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part79_segments_2",
+                    (
+                        "1.0 * estimate.part72_segments_2 * estimate.part73_segments_2 * estimate.part75_segments_2 *"
+                        " estimate.part77_segments_2 * float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part80_segments_2", "config.stages_segments_2 if estimate.part15_segments_2 > 1 else 1"),
+                ("estimate.part81_segments_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_segments_2))"),
+                (
+                    "estimate.part82_segments_2",
+                    "1.0 * estimate.part81_segments_2 * estimate.part72_segments_2 * estimate.part73_segments_2",
+                ),
+                (
+                    "estimate.part83_segments_2",
+                    (
+                        "estimate.part82_segments_2 * estimate.part74_segments_2 * estimate.part75_segments_2 *"
+                        " estimate.part77_segments_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part84_segments_2",
+                    (
+                        "1.0 * estimate.part81_segments_2 * estimate.part72_segments_2 * estimate.part74_segments_2 *"
+                        " estimate.part75_segments_2 * estimate.part77_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part85_segments_2",
+                    (
+                        "1.0 * estimate.part72_segments_2 * estimate.part74_segments_2 * estimate.part75_segments_2 *"
+                        " estimate.part77_segments_2"
+                    ),
+                ),
+                ("estimate.part86_segments_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_segments_2))"),
+                (
+                    "estimate.part87_segments_2",
+                    (
+                        "estimate.part82_segments_2 * estimate.part86_segments_2 * estimate.part75_segments_2 *"
+                        " estimate.part77_segments_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_segments_2",
+                    (
+                        "1.0 * estimate.part81_segments_2 * estimate.part72_segments_2 * estimate.part86_segments_2 *"
+                        " estimate.part75_segments_2 * estimate.part77_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part89_segments_2",
+                    (
+                        "1.0 * estimate.part72_segments_2 * estimate.part86_segments_2 * estimate.part75_segments_2 *"
+                        " estimate.part77_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part90_segments_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part71_segments_2, rate.threads) /"
+                        " float(config.warps_segments_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part78_segments_2), 0.0 *"
+                        " (0.0 + estimate.part79_segments_2 + estimate.part79_segments_2)),"
+                        " float(estimate.part80_segments_2 - 1) *"
+                        " (0.0 + estimate.part83_segments_2 + estimate.part84_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part84_segments_2 * float(bytes_of(T)) + estimate.part84_segments_2 * 4.0 +"
+                        " estimate.part84_segments_2 * 4.0 + estimate.part83_segments_2)), 0.0 *"
+                        " (0.0 + estimate.part85_segments_2 * float(bytes_of(U)) + estimate.part85_segments_2 * 4.0)),"
+                        " 0.0), float(estimate.part80_segments_2 - 1) *"
+                        " (0.0 + estimate.part87_segments_2 + estimate.part88_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part88_segments_2 * 4.0 + estimate.part87_segments_2)),"
+                        " float(estimate.part80_segments_2 - 1) *"
+                        " (0.0 + estimate.part88_segments_2 * 4.0 + estimate.part88_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part88_segments_2 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part89_segments_2 * 4.0 + estimate.part89_segments_2 * float(bytes_of(U)))),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part91_segments_2", "tiles(G, tile.g2_segments_2) * tiles(B, tile.b_segments_2)"),
+                (
+                    "estimate.part92_segments_2",
+                    "min(estimate.part90_segments_2 / float(cdiv(estimate.part91_segments_2, gpu.sms)), 1.0)",
+                ),
+                ("estimate.part93_segments_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part94_segments_2",
+                    (
+                        "estimate.part93_segments_2 + 4.0 * estimate.part93_segments_2 *"
+                        " max(1.0 - estimate.part3_segments_2 /"
+                        " max(estimate.part93_segments_2 * estimate.part92_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part95_segments_2",
+                    "float(min(estimate.part0_segments_2 * E + G * D * N * E * R, estimate.part1_segments_2 * E) * 4)",
+                ),
+                (
+                    "estimate.part96_segments_2",
+                    (
+                        "estimate.part95_segments_2 * max(1.0 - estimate.part3_segments_2 /"
+                        " max(estimate.part95_segments_2, 1.0), 0.0) + 1.0 * estimate.part95_segments_2 *"
+                        " max(1.0 - estimate.part3_segments_2 /"
+                        " max(estimate.part95_segments_2 * estimate.part92_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part97_segments_2", "min(G * N * R * E + G * N * E * R, N * G * R * E)"),
+                (
+                    "estimate.part98_segments_2",
+                    (
+                        "float(estimate.part97_segments_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part97_segments_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part3_segments_2 /"
+                        " max(float(estimate.part97_segments_2 * bytes_of(T)) * estimate.part92_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part99_segments_2",
+                    (
+                        "float(estimate.part97_segments_2 * 4) *"
+                        " max(1.0 - estimate.part3_segments_2 / max(float(estimate.part97_segments_2 * 4), 1.0), 0.0)"
+                        " + 1.0 * float(estimate.part97_segments_2 * 4) *"
+                        " max(1.0 - estimate.part3_segments_2 /"
+                        " max(float(estimate.part97_segments_2 * 4) * estimate.part92_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part100_segments_2", "min(G * N * R + G * N * R, N * G * R)"),
+                ("estimate.part101_segments_2", "min(G * N * R, N * G * R)"),
+                (
+                    "estimate.part102_segments_2",
+                    "cdiv(D, tile.d_segments_2) * cdiv(estimate.part76_segments_2, tile.t_segments_2)",
+                ),
+                ("estimate.part103_segments_2", "float(estimate.part102_segments_2 * cdiv(R, tile.r_segments_2))"),
+                (
+                    "estimate.part104_segments_2",
+                    (
+                        "estimate.part74_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part74_segments_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part105_segments_2",
+                    (
+                        "0.0 + estimate.part78_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part77_segments_2"
+                        " if stride3.readout_7 == 1 else 1.0), estimate.part104_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part104_segments_2 >= float(stride3.readout_7)"
+                        " else 1.0) if stride2.readout_7 == 1 else 1.0), estimate.part73_segments_2 *"
+                        " (estimate.part74_segments_2 if estimate.part73_segments_2 >= float(stride2.readout_7)"
+                        " else 1.0) if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part106_segments_2",
+                    "estimate.part102_segments_2 * cdiv(D, tile.d_segments_2) * cdiv(R, tile.r_segments_2)",
+                ),
+                ("estimate.part107_segments_2", "float(estimate.part102_segments_2 * cdiv(D, tile.d_segments_2))"),
+                (
+                    "estimate.part108_segments_2",
+                    (
+                        "estimate.part79_segments_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part77_segments_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part75_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part75_segments_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part73_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part73_segments_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part109_segments_2",
+                    (
+                        "estimate.part79_segments_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part77_segments_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part75_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part75_segments_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part73_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part73_segments_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part110_segments_2",
+                    "estimate.part102_segments_2 * cdiv(R, tile.r_segments_2) * cdiv(E, tile.e_segments_2)",
+                ),
+                (
+                    "estimate.part111_segments_2",
+                    "max(1.0, estimate.part77_segments_2 if stride4.ds_steps == 1 else 1.0)",
+                ),
+                (
+                    "estimate.part112_segments_2",
+                    (
+                        "estimate.part81_segments_2 * (estimate.part73_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.ds_steps) else 1.0)"
+                        " if stride1.ds_steps == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part113_segments_2", "max(1.0, estimate.part77_segments_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part114_segments_2", "max(1.0, estimate.part77_segments_2 if stride3.v == 1 else 1.0)"),
+                (
+                    "estimate.part115_segments_2",
+                    "max(1.0, estimate.part77_segments_2 if stride3.readout_8 == 1 else 1.0)",
+                ),
+                (
+                    "estimate.part116_segments_2",
+                    "max(1.0, estimate.part77_segments_2 if stride3.dchange_2 == 1 else 1.0)",
+                ),
+                (
+                    "estimate.part117_segments_2",
+                    "max(1.0, estimate.part77_segments_2 if stride4.s_steps == 1 else 1.0)",
+                ),
+                (
+                    "estimate.part118_segments_2",
+                    (
+                        "estimate.part81_segments_2 * (estimate.part73_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.s_steps) else 1.0)"
+                        " if stride1.s_steps == 1 else 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part119_segments_2",
+                    (
+                        "0.0 + estimate.part83_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part111_segments_2,"
+                        " estimate.part104_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part104_segments_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part73_segments_2 *"
+                        " (estimate.part74_segments_2 if estimate.part73_segments_2 >= float(stride3.ds_steps)"
+                        " else 1.0) if stride2.ds_steps == 1 else 1.0), estimate.part112_segments_2) * 4.0)) * 1.0 /"
+                        " 1.0 + estimate.part84_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part113_segments_2,"
+                        " estimate.part104_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part104_segments_2 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+                        " estimate.part81_segments_2 * (estimate.part74_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part84_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part114_segments_2,"
+                        " estimate.part104_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part104_segments_2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
+                        " estimate.part81_segments_2 * (estimate.part74_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part84_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part115_segments_2,"
+                        " estimate.part104_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part104_segments_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part81_segments_2 *"
+                        " (estimate.part74_segments_2 if estimate.part81_segments_2 >= float(stride2.readout_8)"
+                        " else 1.0) if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part84_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part116_segments_2,"
+                        " estimate.part104_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part104_segments_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part81_segments_2 *"
+                        " (estimate.part74_segments_2 if estimate.part81_segments_2 >= float(stride2.dchange_2)"
+                        " else 1.0) if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part83_segments_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part117_segments_2, estimate.part104_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part104_segments_2 >= float(stride4.s_steps)"
+                        " else 1.0) if stride3.s_steps == 1 else 1.0), estimate.part73_segments_2 *"
+                        " (estimate.part74_segments_2 if estimate.part73_segments_2 >= float(stride3.s_steps)"
+                        " else 1.0) if stride2.s_steps == 1 else 1.0), estimate.part118_segments_2) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part120_segments_2", "max(1.0, estimate.part77_segments_2 if stride2.beta == 1 else 1.0)"),
+                ("estimate.part121_segments_2", "max(1.0, estimate.part77_segments_2 if stride2.g == 1 else 1.0)"),
+                (
+                    "estimate.part122_segments_2",
+                    (
+                        "0.0 + estimate.part85_segments_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part120_segments_2, estimate.part104_segments_2"
+                        " * (estimate.part77_segments_2 if estimate.part104_segments_2 >= float(stride2.beta)"
+                        " else 1.0) if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " estimate.part85_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part121_segments_2, estimate.part104_segments_2"
+                        " * (estimate.part77_segments_2 if estimate.part104_segments_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part123_segments_2", "float(estimate.part106_segments_2 * cdiv(E, tile.e_segments_2))"),
+                (
+                    "estimate.part124_segments_2",
+                    "cdiv(R, tile.h_segments_2) * cdiv(estimate.part76_segments_2, tile.t_segments_2)",
+                ),
+                ("estimate.part125_segments_2", "float(estimate.part124_segments_2 * cdiv(D, tile.d_segments_2))"),
+                (
+                    "estimate.part126_segments_2",
+                    "estimate.part125_segments_2 * (0.0 + estimate.part108_segments_2 + estimate.part109_segments_2)",
+                ),
+                (
+                    "estimate.part127_segments_2",
+                    "estimate.part124_segments_2 * cdiv(D, tile.d_segments_2) * cdiv(E, tile.e_segments_2)",
+                ),
+                (
+                    "estimate.part128_segments_2",
+                    (
+                        "estimate.part86_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part86_segments_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part129_segments_2",
+                    (
+                        "estimate.part88_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part116_segments_2,"
+                        " estimate.part128_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part128_segments_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part81_segments_2 *"
+                        " (estimate.part86_segments_2 if estimate.part81_segments_2 >= float(stride2.dchange_2)"
+                        " else 1.0) if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part130_segments_2", "float(estimate.part124_segments_2 * cdiv(E, tile.e_segments_2))"),
+                (
+                    "estimate.part131_segments_2",
+                    (
+                        "(0.0 + estimate.part103_segments_2 * estimate.part105_segments_2 +"
+                        " float(estimate.part106_segments_2) * estimate.part105_segments_2 +"
+                        " estimate.part107_segments_2 * (0.0 + estimate.part108_segments_2 +"
+                        " estimate.part109_segments_2) + float(estimate.part110_segments_2) *"
+                        " estimate.part119_segments_2 + estimate.part103_segments_2 * estimate.part122_segments_2 +"
+                        " estimate.part123_segments_2 * estimate.part119_segments_2 +"
+                        " float(estimate.part106_segments_2) * estimate.part122_segments_2 +"
+                        " estimate.part107_segments_2 * (0.0 + estimate.part109_segments_2 +"
+                        " estimate.part108_segments_2) + float(estimate.part102_segments_2) *"
+                        " (0.0 + estimate.part108_segments_2 + estimate.part109_segments_2 +"
+                        " (estimate.part79_segments_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part77_segments_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part75_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part75_segments_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part73_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part73_segments_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part79_segments_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part77_segments_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part75_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part75_segments_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part73_segments_2 * (estimate.part75_segments_2"
+                        " if estimate.part73_segments_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + estimate.part126_segments_2 +"
+                        " float(estimate.part127_segments_2) *"
+                        " (0.0 + estimate.part87_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part111_segments_2,"
+                        " estimate.part128_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part128_segments_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part73_segments_2 *"
+                        " (estimate.part86_segments_2 if estimate.part73_segments_2 >= float(stride3.ds_steps)"
+                        " else 1.0) if stride2.ds_steps == 1 else 1.0), estimate.part112_segments_2) * 4.0)) * 1.0 /"
+                        " 1.0 + estimate.part88_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part113_segments_2,"
+                        " estimate.part128_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part128_segments_2 >= float(stride3.do) else 1.0) if stride2.do == 1 else 1.0),"
+                        " estimate.part81_segments_2 * (estimate.part86_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.do) else 1.0) if stride1.do == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part129_segments_2 + estimate.part87_segments_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part117_segments_2, estimate.part128_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part128_segments_2 >= float(stride4.s_steps)"
+                        " else 1.0) if stride3.s_steps == 1 else 1.0), estimate.part73_segments_2 *"
+                        " (estimate.part86_segments_2 if estimate.part73_segments_2 >= float(stride3.s_steps)"
+                        " else 1.0) if stride2.s_steps == 1 else 1.0), estimate.part118_segments_2) * 4.0)) * 1.0 /"
+                        " 1.0) + estimate.part126_segments_2 + estimate.part130_segments_2 *"
+                        " (0.0 + estimate.part129_segments_2 + estimate.part88_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part114_segments_2,"
+                        " estimate.part128_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part128_segments_2 >= float(stride3.v) else 1.0) if stride2.v == 1 else 1.0),"
+                        " estimate.part81_segments_2 * (estimate.part86_segments_2"
+                        " if estimate.part81_segments_2 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part88_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part115_segments_2,"
+                        " estimate.part128_segments_2 * (estimate.part77_segments_2"
+                        " if estimate.part128_segments_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part81_segments_2 *"
+                        " (estimate.part86_segments_2 if estimate.part81_segments_2 >= float(stride2.readout_8)"
+                        " else 1.0) if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " float(estimate.part124_segments_2) *"
+                        " (0.0 + estimate.part89_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part121_segments_2, estimate.part128_segments_2"
+                        " * (estimate.part77_segments_2 if estimate.part128_segments_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89_segments_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part120_segments_2, estimate.part128_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part128_segments_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " (estimate.part89_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part77_segments_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part128_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part128_segments_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part89_segments_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part77_segments_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part128_segments_2 *"
+                        " (estimate.part77_segments_2 if estimate.part128_segments_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 + 0.0"
+                        " + fitted.nest_spill_bytes * ((estimate.part70_segments_2 - estimate.part71_segments_2) *"
+                        " float(config.warps_segments_2 * gpu.warp_size) *"
+                        " float(max(estimate.part102_segments_2 * cdiv(R, tile.r_segments_2),"
+                        " estimate.part106_segments_2, estimate.part102_segments_2 * cdiv(D, tile.d_segments_2),"
+                        " estimate.part110_segments_2, estimate.part106_segments_2 * cdiv(E, tile.e_segments_2),"
+                        " estimate.part102_segments_2, cdiv(D, tile.d_segments_2), estimate.part124_segments_2 *"
+                        " cdiv(D, tile.d_segments_2), estimate.part127_segments_2, estimate.part124_segments_2 *"
+                        " cdiv(E, tile.e_segments_2), estimate.part124_segments_2, cdiv(R, tile.h_segments_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part132_segments_2",
+                    "float(cdiv(estimate.part91_segments_2, gpu.sms)) * estimate.part131_segments_2 / rate.clock",
+                ),
+                (
+                    "estimate.part133_segments_2",
+                    (
+                        "cdiv(tile.r_segments_2, min(tile.r_segments_2, estimate.part18_segments_2)) *"
+                        " estimate.part19_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part134_segments_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part21_segments_2 * 3 + estimate.part133_segments_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_segments_2,"
+                        " estimate.part4_segments_2)) + (0.0"
+                        " if min(estimate.part4_segments_2,"
+                        " cdiv(tile.b_segments_2 * tile.d_segments_2 * tile.r_segments_2 * tile.g2_segments_2 *"
+                        " tile.t_segments_2, config.warps_segments_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_segments_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part135_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2 * tile.d_segments_2 * tile.g2_segments_2 * tile.t_segments_2,"
+                        " config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part136_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_segments_2)",
+                ),
+                (
+                    "estimate.part137_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part22_segments_2)) +"
+                        " (0.0 if min(estimate.part22_segments_2, estimate.part135_segments_2) == 0"
+                        " else estimate.part136_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part138_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part25_segments_2)) +"
+                        " (0.0 if min(estimate.part25_segments_2, estimate.part135_segments_2) == 0"
+                        " else estimate.part136_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part139_segments_2",
+                    (
+                        "min(tile.r_segments_2, cdiv(gpu.warp_size * estimate.part15_segments_2, tile.d_segments_2 *"
+                        " tile.b_segments_2 * tile.e_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part140_segments_2",
+                    (
+                        "0.0 + float(estimate.part23_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part139_segments_2)) +"
+                        " (fitted.nest_across_warps if min(tile.r_segments_2, estimate.part18_segments_2) >"
+                        " estimate.part139_segments_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part141_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2 * tile.b_segments_2 * tile.r_segments_2 * tile.g2_segments_2 *"
+                        " tile.t_segments_2, config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part142_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34_segments_2)",
+                ),
+                (
+                    "estimate.part143_segments_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part29_segments_2 * ((8 if want_dk else 0) + 2) +"
+                        " estimate.part34_segments_2 * (6 + (1 if want_dk else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_segments_2,"
+                        " estimate.part14_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_segments_2, estimate.part33_segments_2)) +"
+                        " (0.0 if min(estimate.part33_segments_2, estimate.part141_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part142_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_segments_2, estimate.part38_segments_2)) +"
+                        " (0.0 if min(estimate.part38_segments_2, estimate.part141_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part142_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_segments_2, estimate.part42_segments_2)) +"
+                        " (0.0 if min(estimate.part42_segments_2, estimate.part141_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part142_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part34_segments_2, estimate.part46_segments_2)) +"
+                        " (0.0 if min(estimate.part46_segments_2, estimate.part141_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part142_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29_segments_2, estimate.part54_segments_2)) +"
+                        " (0.0 if min(estimate.part54_segments_2,"
+                        " cdiv(tile.e_segments_2 * tile.b_segments_2 * tile.d_segments_2 * tile.r_segments_2 *"
+                        " tile.g2_segments_2 * tile.t_segments_2, config.warps_segments_2 * gpu.warp_size)) =="
+                        " estimate.part15_segments_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_segments_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part80_segments_2 > 1"
+                        " else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part144_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2 * tile.r_segments_2 * tile.g2_segments_2 * tile.t_segments_2,"
+                        " config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part145_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part57_segments_2)",
+                ),
+                (
+                    "estimate.part146_segments_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part57_segments_2 * (2 + (8 if want_dk else 0)) +"
+                        " estimate.part133_segments_2) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_segments_2,"
+                        " max(estimate.part55_segments_2, min(estimate.part56_segments_2, tile.r_segments_2)))) +"
+                        " (0.0 if min(max(estimate.part55_segments_2,"
+                        " min(estimate.part56_segments_2, tile.r_segments_2)), estimate.part144_segments_2) == 0"
+                        " else estimate.part145_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_segments_2,"
+                        " max(estimate.part58_segments_2, min(estimate.part59_segments_2, tile.r_segments_2)))) +"
+                        " (0.0 if min(max(estimate.part58_segments_2,"
+                        " min(estimate.part59_segments_2, tile.r_segments_2)), estimate.part144_segments_2) == 0"
+                        " else estimate.part145_segments_2)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part147_segments_2",
+                    (
+                        "min(gpu.warp_size, cdiv(tile.e_segments_2, estimate.part15_segments_2)) *"
+                        " estimate.part139_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part148_segments_2",
+                    (
+                        "float(estimate.part23_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part147_segments_2)) +"
+                        " (fitted.nest_across_warps if estimate.part27_segments_2 *"
+                        " min(tile.r_segments_2, estimate.part18_segments_2) > estimate.part147_segments_2 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
+                ("estimate.part149_segments_2", "4 if want_dk and normalise else 0"),
+                ("estimate.part150_segments_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part151_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part152_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part153_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part150_segments_2 < 16"
+                        " else estimate.part150_segments_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_segments_2), min(min(1 if estimate.part151_segments_2 < 16"
+                        " else estimate.part151_segments_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_segments_2), min(min(1 if estimate.part152_segments_2 < 16"
+                        " else estimate.part152_segments_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                ("estimate.part154_segments_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part155_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part156_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part157_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part154_segments_2 < 16"
+                        " else estimate.part154_segments_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_segments_2), min(min(1 if estimate.part155_segments_2 < 16"
+                        " else estimate.part155_segments_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_segments_2), min(min(1 if estimate.part156_segments_2 < 16"
+                        " else estimate.part156_segments_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part158_segments_2",
+                    (
+                        "min(tile.d_segments_2, cdiv(gpu.warp_size * estimate.part15_segments_2, tile.b_segments_2 *"
+                        " tile.e_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part159_segments_2",
+                    (
+                        "float(estimate.part16_segments_2 * estimate.part19_segments_2 * estimate.part20_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part158_segments_2)) +"
+                        " (fitted.nest_across_warps if estimate.part17_segments_2 > estimate.part158_segments_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part160_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2 * tile.b_segments_2 * tile.d_segments_2 * tile.h_segments_2 *"
+                        " tile.g2_segments_2 * tile.t_segments_2, config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part161_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61_segments_2)",
+                ),
+                (
+                    "estimate.part162_segments_2",
+                    (
+                        "cdiv(tile.e_segments_2 * tile.b_segments_2 * tile.h_segments_2 * tile.g2_segments_2 *"
+                        " tile.t_segments_2, config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part163_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63_segments_2)",
+                ),
+                (
+                    "estimate.part164_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part63_segments_2, estimate.part64_segments_2)) +"
+                        " (0.0 if min(estimate.part64_segments_2, estimate.part162_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part163_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part165_segments_2",
+                    (
+                        "cdiv(tile.b_segments_2 * tile.h_segments_2 * tile.g2_segments_2 * tile.t_segments_2,"
+                        " config.warps_segments_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part166_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_segments_2)",
+                ),
+                ("estimate.part167_segments_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part168_segments_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                (
+                    "estimate.part169_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part167_segments_2 < 16 else estimate.part167_segments_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.t_segments_2),"
+                        " min(min(1 if estimate.part168_segments_2 < 16"
+                        " else estimate.part168_segments_2, gcd(16, R), 4) if stride1.dg == 1"
+                        " else 1, tile.h_segments_2))"
+                    ),
+                ),
+                ("estimate.part170_segments_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part171_segments_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                (
+                    "estimate.part172_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part170_segments_2 < 16"
+                        " else estimate.part170_segments_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_segments_2), min(min(1 if estimate.part171_segments_2 < 16"
+                        " else estimate.part171_segments_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_segments_2))"
+                    ),
+                ),
+                (
+                    "estimate.part173_segments_2",
+                    (
+                        "min(gpu.warp_size, cdiv(tile.e_segments_2, estimate.part15_segments_2)) *"
+                        " estimate.part158_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part174_segments_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part103_segments_2 * estimate.part134_segments_2 +"
+                        " float(estimate.part106_segments_2) * estimate.part134_segments_2 +"
+                        " estimate.part107_segments_2 * (fitted.nest_issue * float(estimate.part23_segments_2 * 11) +"
+                        " (0.0 + estimate.part137_segments_2 + estimate.part138_segments_2) +"
+                        " estimate.part140_segments_2 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part110_segments_2) * estimate.part143_segments_2 +"
+                        " estimate.part103_segments_2 * estimate.part146_segments_2 + estimate.part123_segments_2 *"
+                        " estimate.part143_segments_2 + float(estimate.part106_segments_2) *"
+                        " estimate.part146_segments_2 + estimate.part107_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_segments_2 *"
+                        " ((3 if want_dk and normalise else 0) + 3 + (1 if normalise else 0))) +"
+                        " (0.0 + estimate.part138_segments_2 + estimate.part137_segments_2) +"
+                        " (0.0 + estimate.part148_segments_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part102_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_segments_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 6 + (2 if want_dk else 0) +"
+                        " estimate.part149_segments_2 + (1 if normalise else 0)) + estimate.part16_segments_2 *"
+                        " estimate.part19_segments_2 * estimate.part20_segments_2 *"
+                        " ((16 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
+                        " estimate.part149_segments_2)) +"
+                        " (0.0 + estimate.part137_segments_2 + estimate.part138_segments_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part153_segments_2))"
+                        " + (0.0 if min(estimate.part153_segments_2, estimate.part135_segments_2) == 0"
+                        " else estimate.part136_segments_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_segments_2, estimate.part157_segments_2))"
+                        " + (0.0 if min(estimate.part157_segments_2, estimate.part135_segments_2) == 0"
+                        " else estimate.part136_segments_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (estimate.part140_segments_2 + estimate.part159_segments_2 + estimate.part159_segments_2 +"
+                        " estimate.part159_segments_2 + estimate.part148_segments_2 + estimate.part159_segments_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_segments_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " estimate.part125_segments_2 * (fitted.nest_issue * float(estimate.part23_segments_2 * 8) +"
+                        " (0.0 + estimate.part137_segments_2 + estimate.part138_segments_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part127_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part61_segments_2 * ((7 if want_dg else 0) + 2) +"
+                        " estimate.part63_segments_2 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61_segments_2,"
+                        " estimate.part60_segments_2)) + (0.0"
+                        " if min(estimate.part60_segments_2, estimate.part160_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part161_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63_segments_2, estimate.part62_segments_2)) +"
+                        " (0.0 if min(estimate.part62_segments_2, estimate.part162_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part163_segments_2)) / 1.0 +"
+                        " estimate.part164_segments_2 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part61_segments_2, estimate.part66_segments_2)) +"
+                        " (0.0 if min(estimate.part66_segments_2, estimate.part160_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part161_segments_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part80_segments_2 > 1"
+                        " else 0.0))) + estimate.part125_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_segments_2 *"
+                        " (3 + (1 if normalise else 0) + (1 if want_dg else 0) + (1 if want_dg and normalise else 0)))"
+                        " + (0.0 + estimate.part137_segments_2 + estimate.part138_segments_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part130_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part63_segments_2 * 7) +"
+                        " (0.0 + estimate.part164_segments_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63_segments_2, estimate.part67_segments_2)) +"
+                        " (0.0 if min(estimate.part67_segments_2, estimate.part162_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part163_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63_segments_2, estimate.part68_segments_2)) +"
+                        " (0.0 if min(estimate.part68_segments_2, estimate.part162_segments_2) =="
+                        " estimate.part15_segments_2 else estimate.part163_segments_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part80_segments_2 > 1"
+                        " else 0.0))) + float(estimate.part124_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part69_segments_2 * ((9 if want_dg else 0) + 2) +"
+                        " estimate.part16_segments_2 * estimate.part19_segments_2 * estimate.part20_segments_2 *"
+                        " ((16 if normalise else 0) + 2)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part69_segments_2,"
+                        " max(estimate.part58_segments_2, min(estimate.part59_segments_2, tile.h_segments_2)))) +"
+                        " (0.0 if min(max(estimate.part58_segments_2,"
+                        " min(estimate.part59_segments_2, tile.h_segments_2)), estimate.part165_segments_2) == 0"
+                        " else estimate.part166_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part69_segments_2,"
+                        " max(estimate.part55_segments_2, min(estimate.part56_segments_2, tile.h_segments_2)))) +"
+                        " (0.0 if min(max(estimate.part55_segments_2,"
+                        " min(estimate.part56_segments_2, tile.h_segments_2)), estimate.part165_segments_2) == 0"
+                        " else estimate.part166_segments_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69_segments_2, estimate.part169_segments_2))"
+                        " + (0.0 if min(estimate.part169_segments_2, estimate.part165_segments_2) == 0"
+                        " else estimate.part166_segments_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69_segments_2, estimate.part172_segments_2))"
+                        " + (0.0 if min(estimate.part172_segments_2, estimate.part165_segments_2) == 0"
+                        " else estimate.part166_segments_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part159_segments_2 + estimate.part159_segments_2 +"
+                        " float(estimate.part69_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part173_segments_2)) +"
+                        " (fitted.nest_across_warps if estimate.part27_segments_2 * estimate.part17_segments_2 >"
+                        " estimate.part173_segments_2 else 0.0)) * 1.0 + float(estimate.part69_segments_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_segments_2, estimate.part15_segments_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part27_segments_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_segments_2, estimate.part15_segments_2)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(R, tile.h_segments_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.h_segments_2,"
+                        " min(tile.h_segments_2, estimate.part18_segments_2)) * estimate.part19_segments_2) + 0.0 +"
+                        " 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part19_segments_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part175_segments_2",
+                    (
+                        "float(cdiv(estimate.part91_segments_2, gpu.sms) * config.warps_segments_2 * gpu.warp_size) *"
+                        " estimate.part174_segments_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part176_segments_2",
+                    (
+                        "max(float(cdiv(estimate.part91_segments_2, gpu.sms)) / estimate.part90_segments_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part177_segments_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part178_segments_2",
+                    "float(estimate.part106_segments_2) * (2.0 / estimate.part177_segments_2)",
+                ),
+                (
+                    "estimate.part179_segments_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part80_segments_2 - 1)))",
+                ),
+                (
+                    "estimate.part180_segments_2",
+                    (
+                        "0.0 + estimate.part103_segments_2 * (2.0 / estimate.part177_segments_2) +"
+                        " estimate.part178_segments_2 + estimate.part107_segments_2 *"
+                        " (2.0 / estimate.part177_segments_2) + float(estimate.part110_segments_2) *"
+                        " estimate.part179_segments_2 + estimate.part103_segments_2 *"
+                        " (2.0 / estimate.part177_segments_2) + estimate.part123_segments_2 *"
+                        " estimate.part179_segments_2 + estimate.part178_segments_2 + estimate.part107_segments_2 *"
+                        " (2.0 / estimate.part177_segments_2) + float(estimate.part102_segments_2) *"
+                        " (2.0 / estimate.part177_segments_2) + float(cdiv(D, tile.d_segments_2)) *"
+                        " (0.0 / estimate.part177_segments_2) + estimate.part125_segments_2 *"
+                        " (2.0 / estimate.part177_segments_2) + float(estimate.part127_segments_2) *"
+                        " estimate.part179_segments_2 + estimate.part125_segments_2 *"
+                        " (2.0 / estimate.part177_segments_2) + estimate.part130_segments_2 *"
+                        " estimate.part179_segments_2 + float(estimate.part124_segments_2) *"
+                        " (2.0 / estimate.part177_segments_2) + float(cdiv(R, tile.h_segments_2)) *"
+                        " (0.0 / estimate.part177_segments_2) + 1.0 * (0.0 / estimate.part177_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part181_segments_2",
+                    "0.0 + log2(float(min(tile.r_segments_2, estimate.part18_segments_2))) * 1.0",
+                ),
+                (
+                    "estimate.part182_segments_2",
+                    (
+                        "log2(float(estimate.part27_segments_2 * min(tile.r_segments_2, estimate.part18_segments_2)))"
+                        " * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part183_segments_2",
+                    "float(estimate.part91_segments_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                (
                     "launch.elements_split_2",
                     (
                         "max(tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2, tile.t_2 * tile.g2_2 * tile.h_2 *"
@@ -12254,10 +20182,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part58_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 ("estimate.part59_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
                 ("estimate.part60_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part61_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part61_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
                 (
                     "estimate.part62_split_2",
-                    "float(estimate.part61_split_2) / float(cdiv(estimate.part61_split_2, tile.t_2))",
+                    "float(max(estimate.part61_split_2, 1)) / float(cdiv(max(estimate.part61_split_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part63_split_2",
@@ -12355,8 +20283,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part82_split_2", "min(G * N * R, N * G * R)"),
-                ("estimate.part83_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part84_split_2", "cdiv(D, tile.d_2) * estimate.part83_split_2 * cdiv(R, tile.r_2)"),
+                (
+                    "estimate.part83_split_2",
+                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part61_split_2, tile.t_2), split.t_2)",
+                ),
+                ("estimate.part84_split_2", "float(estimate.part83_split_2 * cdiv(R, tile.r_2))"),
                 (
                     "estimate.part85_split_2",
                     (
@@ -12376,8 +20307,8 @@ DESCRIPTION = runtime.Description(
                         " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part87_split_2", "cdiv(D, tile.d_2) * estimate.part83_split_2 * cdiv(D, tile.d_2)"),
-                ("estimate.part88_split_2", "float(estimate.part87_split_2 * cdiv(R, tile.r_2))"),
+                ("estimate.part87_split_2", "estimate.part83_split_2 * cdiv(D, tile.d_2) * cdiv(R, tile.r_2)"),
+                ("estimate.part88_split_2", "float(estimate.part83_split_2 * cdiv(D, tile.d_2))"),
                 (
                     "estimate.part89_split_2",
                     (
@@ -12406,7 +20337,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part91_split_2",
                     "0.0 + estimate.part89_split_2 * 1.0 / 1.0 + estimate.part90_split_2 * 1.0 / 1.0",
                 ),
-                ("estimate.part92_split_2", "float(estimate.part84_split_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part92_split_2", "estimate.part83_split_2 * cdiv(R, tile.r_2) * cdiv(E, tile.e_2)"),
                 ("estimate.part93_split_2", "max(1.0, estimate.part62_split_2 if stride4.ds_steps == 1 else 1.0)"),
                 (
                     "estimate.part94_split_2",
@@ -12483,25 +20414,24 @@ DESCRIPTION = runtime.Description(
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part105_split_2", "estimate.part87_split_2 * cdiv(R, tile.r_2) * cdiv(E, tile.e_2)"),
-                ("estimate.part106_split_2", "float(cdiv(D, tile.d_2) * estimate.part83_split_2)"),
+                ("estimate.part105_split_2", "float(estimate.part87_split_2 * cdiv(E, tile.e_2))"),
                 (
-                    "estimate.part107_split_2",
+                    "estimate.part106_split_2",
                     (
-                        "(0.0 + float(estimate.part84_split_2) * estimate.part86_split_2 + estimate.part88_split_2 *"
-                        " estimate.part86_split_2 + float(estimate.part87_split_2) * estimate.part91_split_2 +"
-                        " estimate.part92_split_2 * estimate.part101_split_2 + float(estimate.part84_split_2) *"
-                        " estimate.part104_split_2 + float(estimate.part105_split_2) * estimate.part101_split_2 +"
-                        " estimate.part88_split_2 * estimate.part104_split_2 + float(estimate.part87_split_2) *"
+                        "(0.0 + estimate.part84_split_2 * estimate.part86_split_2 + float(estimate.part87_split_2) *"
+                        " estimate.part86_split_2 + estimate.part88_split_2 * estimate.part91_split_2 +"
+                        " float(estimate.part92_split_2) * estimate.part101_split_2 + estimate.part84_split_2 *"
+                        " estimate.part104_split_2 + estimate.part105_split_2 * estimate.part101_split_2 +"
+                        " float(estimate.part87_split_2) * estimate.part104_split_2 + estimate.part88_split_2 *"
                         " (0.0 + estimate.part90_split_2 * 1.0 / 1.0 + estimate.part89_split_2 * 1.0 / 1.0) +"
-                        " estimate.part106_split_2 * (estimate.part91_split_2 +"
-                        " (estimate.part64_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.dq == 1 else 1.0),"
-                        " estimate.part60_split_2 * (estimate.part62_split_2"
-                        " if estimate.part60_split_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part58_split_2 * (estimate.part60_split_2"
-                        " if estimate.part58_split_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " float(estimate.part83_split_2) *"
+                        " (estimate.part91_split_2 + (estimate.part64_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part62_split_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part60_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part60_split_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part60_split_2 if estimate.part58_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part64_split_2 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part62_split_2 if stride3.dk == 1 else 1.0),"
                         " estimate.part60_split_2 * (estimate.part62_split_2"
@@ -12511,18 +20441,18 @@ DESCRIPTION = runtime.Description(
                         " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part56_split_2 - min(min(estimate.part56_split_2, 255.0),"
                         " estimate.part57_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part84_split_2, estimate.part87_split_2 * cdiv(R, tile.r_2),"
-                        " estimate.part87_split_2, estimate.part84_split_2 * cdiv(E, tile.e_2),"
-                        " estimate.part105_split_2, cdiv(D, tile.d_2) * estimate.part83_split_2, cdiv(D, tile.d_2),"
+                        " float(max(estimate.part83_split_2 * cdiv(R, tile.r_2), estimate.part87_split_2,"
+                        " estimate.part83_split_2 * cdiv(D, tile.d_2), estimate.part92_split_2,"
+                        " estimate.part87_split_2 * cdiv(E, tile.e_2), estimate.part83_split_2, cdiv(D, tile.d_2),"
                         " 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part108_split_2",
-                    "float(cdiv(estimate.part72_split_2, gpu.sms)) * estimate.part107_split_2 / rate.clock",
+                    "estimate.part107_split_2",
+                    "float(cdiv(estimate.part72_split_2, gpu.sms)) * estimate.part106_split_2 / rate.clock",
                 ),
                 (
-                    "estimate.part109_split_2",
+                    "estimate.part108_split_2",
                     (
                         "fitted.nest_issue * float(estimate.part20_split_2 * 3 +"
                         " cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2) +"
@@ -12533,66 +20463,66 @@ DESCRIPTION = runtime.Description(
                         " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
                     ),
                 ),
-                ("estimate.part110_split_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part109_split_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part110_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_split_2)",
+                ),
                 (
                     "estimate.part111_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_split_2)",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part21_split_2)) +"
+                        " (0.0 if min(estimate.part21_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part110_split_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part112_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part21_split_2)) +"
-                        " (0.0 if min(estimate.part21_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part111_split_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part24_split_2)) +"
+                        " (0.0 if min(estimate.part24_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part110_split_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part113_split_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part24_split_2)) +"
-                        " (0.0 if min(estimate.part24_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part111_split_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part114_split_2",
                     "min(tile.r_2, cdiv(gpu.warp_size * estimate.part15_split_2, tile.d_2 * tile.e_2))",
                 ),
                 (
-                    "estimate.part115_split_2",
+                    "estimate.part114_split_2",
                     (
                         "0.0 + float(estimate.part23_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part114_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part17_split_2 > estimate.part114_split_2 else 0.0)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part113_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part17_split_2 > estimate.part113_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part116_split_2",
+                    "estimate.part115_split_2",
                     "cdiv(tile.e_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part117_split_2",
+                    "estimate.part116_split_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_split_2)",
                 ),
                 (
-                    "estimate.part118_split_2",
+                    "estimate.part117_split_2",
                     (
                         "fitted.nest_issue * float(estimate.part28_split_2 * ((8 if want_dk else 0) + 2) +"
                         " estimate.part33_split_2 * (6 + (1 if want_dk else 0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part28_split_2, estimate.part14_split_2)) /"
                         " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part32_split_2)) +"
-                        " (0.0 if min(estimate.part32_split_2, estimate.part116_split_2) == estimate.part15_split_2"
-                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part32_split_2, estimate.part115_split_2) == estimate.part15_split_2"
+                        " else estimate.part116_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part37_split_2)) +"
-                        " (0.0 if min(estimate.part37_split_2, estimate.part116_split_2) == estimate.part15_split_2"
-                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part37_split_2, estimate.part115_split_2) == estimate.part15_split_2"
+                        " else estimate.part116_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part41_split_2)) +"
-                        " (0.0 if min(estimate.part41_split_2, estimate.part116_split_2) == estimate.part15_split_2"
-                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part41_split_2, estimate.part115_split_2) == estimate.part15_split_2"
+                        " else estimate.part116_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part45_split_2)) +"
-                        " (0.0 if min(estimate.part45_split_2, estimate.part116_split_2) == estimate.part15_split_2"
-                        " else estimate.part117_split_2)) / 1.0 +"
+                        " (0.0 if min(estimate.part45_split_2, estimate.part115_split_2) == estimate.part15_split_2"
+                        " else estimate.part116_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part28_split_2, estimate.part50_split_2)) +"
                         " (0.0 if min(estimate.part50_split_2,"
                         " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
@@ -12601,153 +20531,153 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part66_split_2 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part119_split_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part118_split_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part120_split_2",
+                    "estimate.part119_split_2",
                     "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_split_2)",
                 ),
                 (
-                    "estimate.part121_split_2",
+                    "estimate.part120_split_2",
                     (
                         "fitted.nest_issue * float(estimate.part53_split_2 * (2 + (8 if want_dk else 0)) +"
                         " cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53_split_2,"
                         " max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)))) +"
                         " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)),"
-                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0 +"
+                        " estimate.part118_split_2) == 0 else estimate.part119_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part53_split_2,"
                         " max(estimate.part54_split_2, min(estimate.part55_split_2, tile.r_2)))) +"
                         " (0.0 if min(max(estimate.part54_split_2, min(estimate.part55_split_2, tile.r_2)),"
-                        " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0) + 0.0 +"
+                        " estimate.part118_split_2) == 0 else estimate.part119_split_2)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part122_split_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part15_split_2)) * estimate.part114_split_2",
+                    "estimate.part121_split_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part15_split_2)) * estimate.part113_split_2",
                 ),
                 (
-                    "estimate.part123_split_2",
+                    "estimate.part122_split_2",
                     (
                         "float(estimate.part23_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part122_split_2)) +"
+                        " (fitted.nest_shuffle * log2(float(estimate.part121_split_2)) +"
                         " (fitted.nest_across_warps if estimate.part27_split_2 * estimate.part17_split_2 >"
-                        " estimate.part122_split_2 else 0.0)) * 1.0"
+                        " estimate.part121_split_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part124_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part125_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part126_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part123_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part124_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part125_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part127_split_2",
+                    "estimate.part126_split_2",
                     (
-                        "max(min(min(1 if estimate.part124_split_2 < 16"
-                        " else estimate.part124_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        "max(min(min(1 if estimate.part123_split_2 < 16"
+                        " else estimate.part123_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part124_split_2 < 16"
+                        " else estimate.part124_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
                         " min(min(1 if estimate.part125_split_2 < 16"
-                        " else estimate.part125_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_2),"
-                        " min(min(1 if estimate.part126_split_2 < 16"
-                        " else estimate.part126_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        " else estimate.part125_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part128_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part129_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part130_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part127_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part128_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part129_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part131_split_2",
+                    "estimate.part130_split_2",
                     (
-                        "max(min(min(1 if estimate.part128_split_2 < 16"
-                        " else estimate.part128_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        "max(min(min(1 if estimate.part127_split_2 < 16"
+                        " else estimate.part127_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part128_split_2 < 16"
+                        " else estimate.part128_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
                         " min(min(1 if estimate.part129_split_2 < 16"
-                        " else estimate.part129_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_2),"
-                        " min(min(1 if estimate.part130_split_2 < 16"
-                        " else estimate.part130_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                        " else estimate.part129_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part132_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part15_split_2, tile.e_2))"),
+                ("estimate.part131_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part15_split_2, tile.e_2))"),
                 (
-                    "estimate.part133_split_2",
+                    "estimate.part132_split_2",
                     (
                         "float(estimate.part18_split_2 * estimate.part19_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part132_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part16_split_2 > estimate.part132_split_2 else 0.0)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part131_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part16_split_2 > estimate.part131_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part134_split_2",
+                    "estimate.part133_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part84_split_2) * estimate.part109_split_2 +"
-                        " estimate.part88_split_2 * estimate.part109_split_2 + float(estimate.part87_split_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part84_split_2 * estimate.part108_split_2 +"
+                        " float(estimate.part87_split_2) * estimate.part108_split_2 + estimate.part88_split_2 *"
                         " (fitted.nest_issue * float(estimate.part23_split_2 * 11) +"
-                        " (0.0 + estimate.part112_split_2 + estimate.part113_split_2) + estimate.part115_split_2 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part92_split_2 * estimate.part118_split_2 +"
-                        " float(estimate.part84_split_2) * estimate.part121_split_2 + float(estimate.part105_split_2)"
-                        " * estimate.part118_split_2 + estimate.part88_split_2 * estimate.part121_split_2 +"
-                        " float(estimate.part87_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part23_split_2 *"
-                        " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
-                        " (0.0 + estimate.part113_split_2 + estimate.part112_split_2) +"
-                        " (0.0 + estimate.part123_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part106_split_2 * (fitted.nest_issue *"
+                        " (0.0 + estimate.part111_split_2 + estimate.part112_split_2) + estimate.part114_split_2 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part92_split_2) * estimate.part117_split_2"
+                        " + estimate.part84_split_2 * estimate.part120_split_2 + estimate.part105_split_2 *"
+                        " estimate.part117_split_2 + float(estimate.part87_split_2) * estimate.part120_split_2 +"
+                        " estimate.part88_split_2 * (fitted.nest_issue *"
                         " float(estimate.part23_split_2 *"
+                        " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
+                        " (0.0 + estimate.part112_split_2 + estimate.part111_split_2) +"
+                        " (0.0 + estimate.part122_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part83_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_split_2 *"
                         " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
                         " (5 if want_dk and normalise else 0)) + estimate.part18_split_2 * estimate.part19_split_2 *"
                         " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
                         " (12 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part112_split_2 + estimate.part113_split_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part127_split_2)) +"
-                        " (0.0 if min(estimate.part127_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part111_split_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part131_split_2)) +"
-                        " (0.0 if min(estimate.part131_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part111_split_2)) / 1.0 if want_dk else 0.0)) +"
-                        " (estimate.part115_split_2 + estimate.part133_split_2 + estimate.part133_split_2 +"
-                        " estimate.part133_split_2 + estimate.part123_split_2 + estimate.part133_split_2) +"
+                        " (0.0 + estimate.part111_split_2 + estimate.part112_split_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part126_split_2)) +"
+                        " (0.0 if min(estimate.part126_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part110_split_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part130_split_2)) +"
+                        " (0.0 if min(estimate.part130_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part110_split_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (estimate.part114_split_2 + estimate.part132_split_2 + estimate.part132_split_2 +"
+                        " estimate.part132_split_2 + estimate.part122_split_2 + estimate.part132_split_2) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(estimate.part18_split_2) + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part135_split_2",
+                    "estimate.part134_split_2",
                     (
                         "float(cdiv(estimate.part72_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part134_split_2 / rate.lanes / rate.clock"
+                        " estimate.part133_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part136_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                ("estimate.part135_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
                 (
-                    "estimate.part137_split_2",
+                    "estimate.part136_split_2",
                     (
                         "max(float(cdiv(estimate.part72_split_2, gpu.sms)) / estimate.part71_split_2,"
-                        " max(1.0, estimate.part136_split_2))"
+                        " max(1.0, estimate.part135_split_2))"
                     ),
                 ),
-                ("estimate.part138_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part139_split_2", "float(estimate.part84_split_2) * (2.0 / estimate.part138_split_2)"),
-                ("estimate.part140_split_2", "float(estimate.part87_split_2) * (2.0 / estimate.part138_split_2)"),
+                ("estimate.part137_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part138_split_2", "float(estimate.part87_split_2) * (2.0 / estimate.part137_split_2)"),
                 (
-                    "estimate.part141_split_2",
+                    "estimate.part139_split_2",
                     "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_split_2 - 1)))",
                 ),
                 (
-                    "estimate.part142_split_2",
+                    "estimate.part140_split_2",
                     (
-                        "0.0 + estimate.part139_split_2 + estimate.part88_split_2 * (2.0 / estimate.part138_split_2) +"
-                        " estimate.part140_split_2 + estimate.part92_split_2 * estimate.part141_split_2 +"
-                        " estimate.part139_split_2 + float(estimate.part105_split_2) * estimate.part141_split_2 +"
-                        " estimate.part88_split_2 * (2.0 / estimate.part138_split_2) + estimate.part140_split_2 +"
-                        " estimate.part106_split_2 * (2.0 / estimate.part138_split_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part138_split_2) + 1.0 * (0.0 / estimate.part138_split_2)"
+                        "0.0 + estimate.part84_split_2 * (2.0 / estimate.part137_split_2) + estimate.part138_split_2 +"
+                        " estimate.part88_split_2 * (2.0 / estimate.part137_split_2) + float(estimate.part92_split_2)"
+                        " * estimate.part139_split_2 + estimate.part84_split_2 * (2.0 / estimate.part137_split_2) +"
+                        " estimate.part105_split_2 * estimate.part139_split_2 + estimate.part138_split_2 +"
+                        " estimate.part88_split_2 * (2.0 / estimate.part137_split_2) + float(estimate.part83_split_2)"
+                        " * (2.0 / estimate.part137_split_2) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 / estimate.part137_split_2) + 1.0 * (0.0 / estimate.part137_split_2)"
                     ),
                 ),
-                ("estimate.part143_split_2", "0.0 + log2(float(estimate.part17_split_2)) * 1.0"),
-                ("estimate.part144_split_2", "log2(float(estimate.part27_split_2 * estimate.part17_split_2)) * 1.0"),
-                ("estimate.part145_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part146_split_2", "float(estimate.part72_split_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part147_split_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
+                ("estimate.part141_split_2", "0.0 + log2(float(estimate.part17_split_2)) * 1.0"),
+                ("estimate.part142_split_2", "log2(float(estimate.part27_split_2 * estimate.part17_split_2)) * 1.0"),
+                ("estimate.part143_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part144_split_2", "float(estimate.part72_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part145_split_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
-                    "estimate.part148_split_2",
+                    "estimate.part146_split_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
                         " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
@@ -12755,533 +20685,542 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part149_split_2",
+                    "estimate.part147_split_2",
                     (
                         "max(0 if estimate.part8_split_2 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                         " and stride1.v == 1 and stride1.readout_8 == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part148_split_2 if estimate.part148_split_2 < 16 else 1, 1)"
+                        " else estimate.part146_split_2 if estimate.part146_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part150_split_2",
+                    "estimate.part148_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part7_split_2"
+                        "max(min(min(estimate.part147_split_2 if estimate.part7_split_2"
                         " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
                         " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part11_split_2 < 16"
+                        " min(min(estimate.part147_split_2 if estimate.part11_split_2 < 16"
                         " else estimate.part11_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part12_split_2 < 16"
+                        " min(min(estimate.part147_split_2 if estimate.part12_split_2 < 16"
                         " else estimate.part12_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part13_split_2 < 16"
+                        " min(min(estimate.part147_split_2 if estimate.part13_split_2 < 16"
                         " else estimate.part13_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part151_split_2",
+                    "estimate.part149_split_2",
                     (
-                        "max(min(estimate.part150_split_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
+                        "max(min(estimate.part148_split_2, tile.t_2 * tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part152_split_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2, tile.e_2))",
+                    "estimate.part150_split_2",
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part149_split_2, tile.e_2))",
                 ),
                 (
-                    "estimate.part153_split_2",
+                    "estimate.part151_split_2",
                     (
                         "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part151_split_2, tile.h_2 * tile.d_2 * tile.e_2)))"
+                        " estimate.part149_split_2, tile.h_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
-                    "estimate.part154_split_2",
+                    "estimate.part152_split_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2,"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part149_split_2,"
                         " tile.g2_2 * tile.h_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
+                    "estimate.part153_split_2",
+                    "cdiv(tile.d_2, estimate.part150_split_2) * estimate.part151_split_2 * estimate.part152_split_2",
+                ),
+                (
+                    "estimate.part154_split_2",
+                    (
+                        "0.0 + estimate.part22_split_2 * float(estimate.part153_split_2) + estimate.part25_split_2 *"
+                        " float(estimate.part153_split_2)"
+                    ),
+                ),
+                (
                     "estimate.part155_split_2",
-                    "cdiv(tile.d_2, estimate.part152_split_2) * estimate.part153_split_2 * estimate.part154_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part149_split_2))",
                 ),
                 (
                     "estimate.part156_split_2",
                     (
-                        "0.0 + estimate.part22_split_2 * float(estimate.part155_split_2) + estimate.part25_split_2 *"
-                        " float(estimate.part155_split_2)"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part149_split_2,"
+                        " tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part157_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2))",
+                    (
+                        "cdiv(tile.e_2, estimate.part155_split_2) * cdiv(tile.d_2, estimate.part150_split_2) *"
+                        " estimate.part156_split_2 * estimate.part151_split_2 * estimate.part152_split_2"
+                    ),
                 ),
                 (
                     "estimate.part158_split_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part151_split_2,"
-                        " tile.d_2 * tile.e_2)))"
+                        "max(min(min(estimate.part147_split_2 if estimate.part29_split_2"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part147_split_2 if estimate.part30_split_2"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part147_split_2 if estimate.part31_split_2"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part159_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part157_split_2) * cdiv(tile.d_2, estimate.part152_split_2) *"
-                        " estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2"
+                        "cdiv(tile.e_2, estimate.part155_split_2) * estimate.part156_split_2 *"
+                        " estimate.part151_split_2 * estimate.part152_split_2"
                     ),
                 ),
                 (
                     "estimate.part160_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part29_split_2"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part30_split_2"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part31_split_2"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        "max(min(min(estimate.part147_split_2 if estimate.part42_split_2"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part147_split_2 if estimate.part43_split_2"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part147_split_2 if estimate.part44_split_2"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part161_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part157_split_2) * estimate.part158_split_2 *"
-                        " estimate.part153_split_2 * estimate.part154_split_2"
+                        "(1.0 if estimate.part160_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part159_split_2)"
                     ),
                 ),
                 (
                     "estimate.part162_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part42_split_2"
-                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part43_split_2"
-                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
-                        " if stride2.dchange_2 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part44_split_2"
-                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
-                        " else 1, tile.e_2))"
+                        "max(min(min(estimate.part147_split_2 if estimate.part46_split_2"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part147_split_2 if estimate.part47_split_2 < 16"
+                        " else estimate.part47_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part147_split_2 if estimate.part48_split_2 < 16"
+                        " else estimate.part48_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part147_split_2 if estimate.part49_split_2 < 16"
+                        " else estimate.part49_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part163_split_2",
                     (
-                        "(1.0 if estimate.part162_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part161_split_2)"
-                    ),
-                ),
-                (
-                    "estimate.part164_split_2",
-                    (
-                        "max(min(min(estimate.part149_split_2 if estimate.part46_split_2"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
-                        " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part47_split_2 < 16"
-                        " else estimate.part47_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part48_split_2 < 16"
-                        " else estimate.part48_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part49_split_2 < 16"
-                        " else estimate.part49_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part165_split_2",
-                    (
-                        "max(min(min(estimate.part149_split_2 if estimate.part34_split_2"
+                        "max(min(min(estimate.part147_split_2 if estimate.part34_split_2"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part35_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part147_split_2 if estimate.part35_split_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part149_split_2 if estimate.part36_split_2"
+                        " else 1, tile.h_2), min(min(estimate.part147_split_2 if estimate.part36_split_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part166_split_2",
+                    "estimate.part164_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part38_split_2"
+                        "max(min(min(estimate.part147_split_2 if estimate.part38_split_2"
                         " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part39_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part147_split_2 if estimate.part39_split_2"
                         " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
                         " if stride2.readout_8 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part40_split_2"
+                        " min(min(estimate.part147_split_2 if estimate.part40_split_2"
                         " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part167_split_2",
-                    "float(estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2)",
+                    "estimate.part165_split_2",
+                    "float(estimate.part156_split_2 * estimate.part151_split_2 * estimate.part152_split_2)",
                 ),
                 (
-                    "estimate.part168_split_2",
+                    "estimate.part166_split_2",
                     (
-                        "estimate.part5_split_2 + max(max(max(max(estimate.part156_split_2 +"
-                        " float(estimate.part155_split_2 + estimate.part155_split_2) + fitted.nest_registers *"
-                        " float(estimate.part155_split_2), 0.0 +"
-                        " (1.0 if estimate.part150_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part159_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part160_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part161_split_2) + estimate.part163_split_2 +"
+                        "estimate.part5_split_2 + max(max(max(max(estimate.part154_split_2 +"
+                        " float(estimate.part153_split_2 + estimate.part153_split_2) + fitted.nest_registers *"
+                        " float(estimate.part153_split_2), 0.0 +"
+                        " (1.0 if estimate.part148_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part158_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part159_split_2) + estimate.part161_split_2 +"
+                        " (1.0 if estimate.part162_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part157_split_2) + float(estimate.part157_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part157_split_2, estimate.part159_split_2))), estimate.part154_split_2 +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part153_split_2)), 0.0 +"
+                        " estimate.part161_split_2 + (float(bytes_of(T)) / 4.0 if estimate.part163_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part159_split_2) +"
                         " (1.0 if estimate.part164_split_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part159_split_2) + float(estimate.part159_split_2) + fitted.nest_registers *"
-                        " float(max(estimate.part159_split_2, estimate.part161_split_2))), estimate.part156_split_2 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part155_split_2)), 0.0 +"
-                        " estimate.part163_split_2 + (float(bytes_of(T)) / 4.0 if estimate.part165_split_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part161_split_2) +"
-                        " (1.0 if estimate.part166_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part161_split_2) + float(estimate.part161_split_2) + fitted.nest_registers *"
-                        " float(estimate.part161_split_2)), 0.0 +"
+                        " float(estimate.part159_split_2)), 0.0 +"
                         " (1.0 if max(estimate.part54_split_2, min(estimate.part55_split_2, tile.h_2)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part167_split_2 +"
+                        " else fitted.nest_scalar_registers) * estimate.part165_split_2 +"
                         " (float(bytes_of(U)) / 4.0 if max(estimate.part51_split_2,"
                         " min(estimate.part52_split_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part167_split_2 + 0.0 + fitted.nest_registers * estimate.part167_split_2)"
+                        " estimate.part165_split_2 + 0.0 + fitted.nest_registers * estimate.part165_split_2)"
                     ),
                 ),
-                ("estimate.part169_split_2", "config.stages_2 if estimate.part151_split_2 > 1 else 1"),
-                ("estimate.part170_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
+                ("estimate.part167_split_2", "config.stages_2 if estimate.part149_split_2 > 1 else 1"),
+                ("estimate.part168_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_2))"),
                 (
-                    "estimate.part171_split_2",
+                    "estimate.part169_split_2",
                     (
-                        "1.0 * estimate.part67_split_2 * estimate.part58_split_2 * estimate.part170_split_2 *"
+                        "1.0 * estimate.part67_split_2 * estimate.part58_split_2 * estimate.part168_split_2 *"
                         " estimate.part60_split_2 * estimate.part62_split_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part172_split_2",
+                    "estimate.part170_split_2",
                     (
-                        "1.0 * estimate.part67_split_2 * estimate.part170_split_2 * estimate.part60_split_2 *"
+                        "1.0 * estimate.part67_split_2 * estimate.part168_split_2 * estimate.part60_split_2 *"
                         " estimate.part62_split_2"
                     ),
                 ),
                 (
-                    "estimate.part173_split_2",
-                    "1.0 * estimate.part170_split_2 * estimate.part60_split_2 * estimate.part62_split_2",
+                    "estimate.part171_split_2",
+                    "1.0 * estimate.part168_split_2 * estimate.part60_split_2 * estimate.part62_split_2",
                 ),
                 (
-                    "estimate.part174_split_2",
+                    "estimate.part172_split_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part168_split_2, 255.0), estimate.part57_split_2), rate.threads) /"
+                        " min(min(estimate.part166_split_2, 255.0), estimate.part57_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(estimate.part65_split_2, float(estimate.part169_split_2 - 1) *"
-                        " (0.0 + estimate.part171_split_2 + estimate.part172_split_2 * float(bytes_of(T)) +"
-                        " estimate.part172_split_2 * 4.0 + estimate.part171_split_2)),"
-                        " float(estimate.part169_split_2 - 1) *"
-                        " (0.0 + estimate.part172_split_2 * 4.0 + estimate.part172_split_2 * float(bytes_of(T)) +"
-                        " estimate.part172_split_2 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part173_split_2 * 4.0 + estimate.part173_split_2 * float(bytes_of(U)))),"
+                        " max(max(max(max(max(estimate.part65_split_2, float(estimate.part167_split_2 - 1) *"
+                        " (0.0 + estimate.part169_split_2 + estimate.part170_split_2 * float(bytes_of(T)) +"
+                        " estimate.part170_split_2 * 4.0 + estimate.part169_split_2)),"
+                        " float(estimate.part167_split_2 - 1) *"
+                        " (0.0 + estimate.part170_split_2 * 4.0 + estimate.part170_split_2 * float(bytes_of(T)) +"
+                        " estimate.part170_split_2 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part171_split_2 * 4.0 + estimate.part171_split_2 * float(bytes_of(U)))),"
                         " 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part175_split_2",
+                    "estimate.part173_split_2",
                     "tiles(G, tile.g2_2) * tiles(R, tile.h_2) * tiles(B, 1) * tiles(split.t_2, 1)",
                 ),
                 (
-                    "estimate.part176_split_2",
-                    "min(estimate.part174_split_2 / float(cdiv(estimate.part175_split_2, gpu.sms)), 1.0)",
+                    "estimate.part174_split_2",
+                    "min(estimate.part172_split_2 / float(cdiv(estimate.part173_split_2, gpu.sms)), 1.0)",
                 ),
+                (
+                    "estimate.part175_split_2",
+                    (
+                        "estimate.part145_split_2 * max(1.0 - estimate.part4_split_2 /"
+                        " max(estimate.part145_split_2, 1.0), 0.0) + 1.0 * estimate.part145_split_2 *"
+                        " max(1.0 - estimate.part4_split_2 /"
+                        " max(estimate.part145_split_2 * estimate.part174_split_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part176_split_2", "float(min(G * R * N * D * E, estimate.part2_split_2 * E) * 4)"),
                 (
                     "estimate.part177_split_2",
                     (
-                        "estimate.part147_split_2 * max(1.0 - estimate.part4_split_2 /"
-                        " max(estimate.part147_split_2, 1.0), 0.0) + 1.0 * estimate.part147_split_2 *"
-                        " max(1.0 - estimate.part4_split_2 /"
-                        " max(estimate.part147_split_2 * estimate.part176_split_2, 1.0), 0.0)"
+                        "estimate.part176_split_2 * max(1.0 - estimate.part4_split_2 /"
+                        " max(estimate.part176_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part178_split_2", "float(min(G * R * N * D * E, estimate.part2_split_2 * E) * 4)"),
+                ("estimate.part178_split_2", "min(G * R * N * E, estimate.part78_split_2)"),
                 (
                     "estimate.part179_split_2",
                     (
-                        "estimate.part178_split_2 * max(1.0 - estimate.part4_split_2 /"
-                        " max(estimate.part178_split_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part180_split_2", "min(G * R * N * E, estimate.part78_split_2)"),
-                (
-                    "estimate.part181_split_2",
-                    (
-                        "float(estimate.part180_split_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part180_split_2 * bytes_of(T)), 1.0),"
+                        "float(estimate.part178_split_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part178_split_2 * bytes_of(T)), 1.0),"
                         " 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part182_split_2",
+                    "estimate.part180_split_2",
                     (
-                        "float(estimate.part180_split_2 * 4) *"
-                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part180_split_2 * 4), 1.0), 0.0)"
+                        "float(estimate.part178_split_2 * 4) *"
+                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part178_split_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part183_split_2", "min(G * R * N, N * G * R)"),
-                ("estimate.part184_split_2", "float(estimate.part83_split_2 * cdiv(D, tile.d_2))"),
+                ("estimate.part181_split_2", "min(G * R * N, N * G * R)"),
                 (
-                    "estimate.part185_split_2",
-                    "fitted.nest_l1_hit if estimate.part147_split_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                    "estimate.part182_split_2",
+                    "cdiv(cdiv(estimate.part61_split_2, tile.t_2), split.t_2) * cdiv(D, tile.d_2)",
                 ),
+                (
+                    "estimate.part183_split_2",
+                    "fitted.nest_l1_hit if estimate.part145_split_2 <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part184_split_2",
+                    (
+                        "float(estimate.part182_split_2) *"
+                        " (0.0 + estimate.part89_split_2 * estimate.part183_split_2 / 1.0 + estimate.part90_split_2 *"
+                        " estimate.part183_split_2 / 1.0)"
+                    ),
+                ),
+                ("estimate.part185_split_2", "float(estimate.part182_split_2 * cdiv(E, tile.e_2))"),
                 (
                     "estimate.part186_split_2",
                     (
-                        "estimate.part184_split_2 * (0.0 + estimate.part89_split_2 * estimate.part185_split_2 / 1.0 +"
-                        " estimate.part90_split_2 * estimate.part185_split_2 / 1.0)"
-                    ),
-                ),
-                ("estimate.part187_split_2", "estimate.part83_split_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
-                (
-                    "estimate.part188_split_2",
-                    (
-                        "estimate.part170_split_2 * (estimate.part60_split_2"
-                        " if estimate.part170_split_2 >= float(R) else 1.0)"
+                        "estimate.part168_split_2 * (estimate.part60_split_2"
+                        " if estimate.part168_split_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part189_split_2",
+                    "estimate.part187_split_2",
                     (
-                        "estimate.part172_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.dchange_2) else 1.0)"
+                        "estimate.part170_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride3.dchange_2) else 1.0)"
                         " if stride2.dchange_2 == 1 else 1.0), estimate.part67_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.dchange_2) else 1.0)"
+                        " (estimate.part168_split_2 if estimate.part67_split_2 >= float(stride2.dchange_2) else 1.0)"
                         " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part190_split_2", "float(estimate.part83_split_2 * cdiv(E, tile.e_2))"),
                 (
-                    "estimate.part191_split_2",
+                    "estimate.part188_split_2",
+                    "cdiv(cdiv(estimate.part61_split_2, tile.t_2), split.t_2) * cdiv(E, tile.e_2)",
+                ),
+                ("estimate.part189_split_2", "float(cdiv(cdiv(estimate.part61_split_2, tile.t_2), split.t_2))"),
+                (
+                    "estimate.part190_split_2",
                     (
-                        "(0.0 + estimate.part186_split_2 + float(estimate.part187_split_2) *"
-                        " (0.0 + estimate.part171_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part93_split_2, estimate.part188_split_2"
-                        " * (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride4.ds_steps) else 1.0)"
+                        "(0.0 + estimate.part184_split_2 + estimate.part185_split_2 *"
+                        " (0.0 + estimate.part169_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part93_split_2, estimate.part186_split_2"
+                        " * (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride4.ds_steps) else 1.0)"
                         " if stride3.ds_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
+                        " (estimate.part168_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
                         " if stride2.ds_steps == 1 else 1.0), estimate.part94_split_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part172_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.do) else 1.0)"
+                        " estimate.part170_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), estimate.part67_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part189_split_2 +"
-                        " estimate.part171_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(estimate.part99_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride4.s_steps) else 1.0)"
+                        " (estimate.part168_split_2 if estimate.part67_split_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part187_split_2 +"
+                        " estimate.part169_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part99_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride4.s_steps) else 1.0)"
                         " if stride3.s_steps == 1 else 1.0), estimate.part58_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
+                        " (estimate.part168_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), estimate.part100_split_2) * 4.0)) * 1.0 / 1.0) +"
-                        " estimate.part186_split_2 + estimate.part190_split_2 *"
-                        " (0.0 + estimate.part189_split_2 + estimate.part172_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part96_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.v) else 1.0)"
+                        " estimate.part184_split_2 + float(estimate.part188_split_2) *"
+                        " (0.0 + estimate.part187_split_2 + estimate.part170_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part96_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride3.v) else 1.0)"
                         " if stride2.v == 1 else 1.0), estimate.part67_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part172_split_2 *"
+                        " (estimate.part168_split_2 if estimate.part67_split_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part170_split_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part97_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.readout_8) else 1.0)"
+                        " (max(max(estimate.part97_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride3.readout_8) else 1.0)"
                         " if stride2.readout_8 == 1 else 1.0), estimate.part67_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.readout_8) else 1.0)"
-                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part83_split_2) *"
-                        " (0.0 + estimate.part173_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part103_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part173_split_2 *"
+                        " (estimate.part168_split_2 if estimate.part67_split_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part189_split_2 *"
+                        " (0.0 + estimate.part171_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part103_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part171_split_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part102_split_2, estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.beta) else 1.0)"
+                        " (max(estimate.part102_split_2, estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " (estimate.part173_split_2 * 4.0 *"
+                        " (estimate.part171_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_split_2 if stride2.dg == 1"
-                        " else 1.0), estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.dg) else 1.0)"
+                        " else 1.0), estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part173_split_2 * float(bytes_of(U)) *"
+                        " (estimate.part171_split_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_split_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part188_split_2 *"
-                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part186_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part186_split_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part168_split_2 -"
-                        " min(min(estimate.part168_split_2, 255.0), estimate.part57_split_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part166_split_2 -"
+                        " min(min(estimate.part166_split_2, 255.0), estimate.part57_split_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part83_split_2 * cdiv(D, tile.d_2), estimate.part187_split_2,"
-                        " estimate.part83_split_2 * cdiv(E, tile.e_2), estimate.part83_split_2, 1)))) /"
+                        " float(max(estimate.part182_split_2, estimate.part182_split_2 * cdiv(E, tile.e_2),"
+                        " estimate.part188_split_2, cdiv(cdiv(estimate.part61_split_2, tile.t_2), split.t_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part191_split_2",
+                    "float(cdiv(estimate.part173_split_2, gpu.sms)) * estimate.part190_split_2 / rate.clock",
+                ),
+                (
                     "estimate.part192_split_2",
-                    "float(cdiv(estimate.part175_split_2, gpu.sms)) * estimate.part191_split_2 / rate.clock",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part153_split_2)",
                 ),
                 (
                     "estimate.part193_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part155_split_2)",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part153_split_2, estimate.part21_split_2)) +"
+                        " (0.0 if min(estimate.part21_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part192_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part153_split_2, estimate.part24_split_2)) +"
+                        " (0.0 if min(estimate.part24_split_2, estimate.part109_split_2) == 0"
+                        " else estimate.part192_split_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part194_split_2",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part21_split_2)) +"
-                        " (0.0 if min(estimate.part21_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part193_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part24_split_2)) +"
-                        " (0.0 if min(estimate.part24_split_2, estimate.part110_split_2) == 0"
-                        " else estimate.part193_split_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part195_split_2",
                     "cdiv(tile.e_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part196_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part161_split_2)",
+                    "estimate.part195_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part159_split_2)",
                 ),
                 (
-                    "estimate.part197_split_2",
+                    "estimate.part196_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part162_split_2)) +"
-                        " (0.0 if min(estimate.part162_split_2, estimate.part195_split_2) == estimate.part151_split_2"
-                        " else estimate.part196_split_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part160_split_2)) +"
+                        " (0.0 if min(estimate.part160_split_2, estimate.part194_split_2) == estimate.part149_split_2"
+                        " else estimate.part195_split_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part198_split_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                ("estimate.part199_split_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part200_split_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part197_split_2", "cdiv(tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part198_split_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part199_split_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part201_split_2",
+                    "estimate.part200_split_2",
                     (
-                        "max(min(min(1 if estimate.part199_split_2 < 16 else estimate.part199_split_2, 16, 4)"
+                        "max(min(min(1 if estimate.part198_split_2 < 16 else estimate.part198_split_2, 16, 4)"
                         " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part200_split_2 < 16 else estimate.part200_split_2, gcd(16, R), 4)"
+                        " min(min(1 if estimate.part199_split_2 < 16 else estimate.part199_split_2, gcd(16, R), 4)"
                         " if stride1.dg == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part202_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part203_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part201_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part202_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part204_split_2",
+                    "estimate.part203_split_2",
                     (
-                        "max(min(min(1 if estimate.part202_split_2 < 16"
-                        " else estimate.part202_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part203_split_2 < 16"
-                        " else estimate.part203_split_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part201_split_2 < 16"
+                        " else estimate.part201_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part202_split_2 < 16"
+                        " else estimate.part202_split_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part205_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part151_split_2, tile.e_2))"),
+                ("estimate.part204_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part149_split_2, tile.e_2))"),
                 (
-                    "estimate.part206_split_2",
+                    "estimate.part205_split_2",
                     (
-                        "float(estimate.part153_split_2 * estimate.part154_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part205_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part152_split_2 > estimate.part205_split_2 else 0.0))"
+                        "float(estimate.part151_split_2 * estimate.part152_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part204_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part150_split_2 > estimate.part204_split_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
                 (
+                    "estimate.part206_split_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part149_split_2)) * estimate.part204_split_2",
+                ),
+                (
                     "estimate.part207_split_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2)) * estimate.part205_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part182_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part153_split_2 * 8) + estimate.part193_split_2 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part185_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part157_split_2 * ((7 if want_dg else 0) + 2) +"
+                        " estimate.part159_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part157_split_2, estimate.part148_split_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part159_split_2,"
+                        " estimate.part158_split_2)) + (0.0"
+                        " if min(estimate.part158_split_2, estimate.part194_split_2) == estimate.part149_split_2"
+                        " else estimate.part195_split_2)) / 1.0 + estimate.part196_split_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part157_split_2, estimate.part162_split_2)) +"
+                        " (0.0 if min(estimate.part162_split_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part149_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part157_split_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part167_split_2 > 1"
+                        " else 0.0))) + float(estimate.part182_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part153_split_2 *"
+                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
+                        " estimate.part193_split_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part188_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part159_split_2 * 7) +"
+                        " (0.0 + estimate.part196_split_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part163_split_2)) +"
+                        " (0.0 if min(estimate.part163_split_2, estimate.part194_split_2) == estimate.part149_split_2"
+                        " else estimate.part195_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part164_split_2)) +"
+                        " (0.0 if min(estimate.part164_split_2, estimate.part194_split_2) == estimate.part149_split_2"
+                        " else estimate.part195_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part167_split_2 > 1"
+                        " else 0.0))) + estimate.part189_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part156_split_2 * estimate.part151_split_2 *"
+                        " estimate.part152_split_2 * ((9 if want_dg else 0) + 2) + estimate.part151_split_2 *"
+                        " estimate.part152_split_2 * ((16 if want_dg and normalise else 0) + 2)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part156_split_2 * estimate.part151_split_2"
+                        " * estimate.part152_split_2, max(estimate.part54_split_2,"
+                        " min(estimate.part55_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part54_split_2, min(estimate.part55_split_2, tile.h_2)),"
+                        " estimate.part197_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part165_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part156_split_2 * estimate.part151_split_2 *"
+                        " estimate.part152_split_2, max(estimate.part51_split_2,"
+                        " min(estimate.part52_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.h_2)),"
+                        " estimate.part197_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part165_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part156_split_2 * estimate.part151_split_2 *"
+                        " estimate.part152_split_2, estimate.part200_split_2)) +"
+                        " (0.0 if min(estimate.part200_split_2, estimate.part197_split_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part165_split_2)) / 1.0"
+                        " if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part156_split_2 * estimate.part151_split_2 * estimate.part152_split_2,"
+                        " estimate.part203_split_2)) + (0.0"
+                        " if min(estimate.part203_split_2, estimate.part197_split_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part165_split_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part205_split_2 + estimate.part205_split_2 +"
+                        " estimate.part165_split_2 * (fitted.nest_shuffle * log2(float(estimate.part206_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part155_split_2 * estimate.part150_split_2 >"
+                        " estimate.part206_split_2 else 0.0)) * 1.0 + estimate.part165_split_2 *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_2, estimate.part149_split_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part155_split_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part149_split_2)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part151_split_2 + estimate.part156_split_2 *"
+                        " estimate.part151_split_2) + 0.0 + 0.0 + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part208_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part184_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part155_split_2 * 8) + estimate.part194_split_2 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part187_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part159_split_2 * ((7 if want_dg else 0) + 2) +"
-                        " estimate.part161_split_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part150_split_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part161_split_2,"
-                        " estimate.part160_split_2)) + (0.0"
-                        " if min(estimate.part160_split_2, estimate.part195_split_2) == estimate.part151_split_2"
-                        " else estimate.part196_split_2)) / 1.0 + estimate.part197_split_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part159_split_2, estimate.part164_split_2)) +"
-                        " (0.0 if min(estimate.part164_split_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.h_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part151_split_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part159_split_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part169_split_2 > 1"
-                        " else 0.0))) + estimate.part184_split_2 *"
-                        " (fitted.nest_issue * float(estimate.part155_split_2 *"
-                        " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 2)) +"
-                        " estimate.part194_split_2 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part190_split_2"
-                        " * (fitted.nest_issue * float(estimate.part161_split_2 * 7) +"
-                        " (0.0 + estimate.part197_split_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part165_split_2)) +"
-                        " (0.0 if min(estimate.part165_split_2, estimate.part195_split_2) == estimate.part151_split_2"
-                        " else estimate.part196_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part161_split_2, estimate.part166_split_2)) +"
-                        " (0.0 if min(estimate.part166_split_2, estimate.part195_split_2) == estimate.part151_split_2"
-                        " else estimate.part196_split_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part169_split_2 > 1"
-                        " else 0.0))) + float(estimate.part83_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part158_split_2 * estimate.part153_split_2 *"
-                        " estimate.part154_split_2 * ((9 if want_dg else 0) + 2) + estimate.part153_split_2 *"
-                        " estimate.part154_split_2 * ((16 if want_dg and normalise else 0) + 2)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2"
-                        " * estimate.part154_split_2, max(estimate.part54_split_2,"
-                        " min(estimate.part55_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part54_split_2, min(estimate.part55_split_2, tile.h_2)),"
-                        " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part167_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
-                        " estimate.part154_split_2, max(estimate.part51_split_2,"
-                        " min(estimate.part52_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.h_2)),"
-                        " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part167_split_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
-                        " estimate.part154_split_2, estimate.part201_split_2)) +"
-                        " (0.0 if min(estimate.part201_split_2, estimate.part198_split_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part167_split_2)) / 1.0"
-                        " if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 * estimate.part154_split_2,"
-                        " estimate.part204_split_2)) + (0.0"
-                        " if min(estimate.part204_split_2, estimate.part198_split_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part167_split_2)) / 1.0"
-                        " if want_dbeta else 0.0)) + (0.0 + estimate.part206_split_2 + estimate.part206_split_2 +"
-                        " estimate.part167_split_2 * (fitted.nest_shuffle * log2(float(estimate.part207_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part157_split_2 * estimate.part152_split_2 >"
-                        " estimate.part207_split_2 else 0.0)) * 1.0 + estimate.part167_split_2 *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part151_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part157_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part151_split_2)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part153_split_2 + estimate.part158_split_2 *"
-                        " estimate.part153_split_2) + 0.0 + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part173_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part207_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part209_split_2",
                     (
-                        "float(cdiv(estimate.part175_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part208_split_2 / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part173_split_2, gpu.sms)) / estimate.part172_split_2,"
+                        " max(estimate.part135_split_2, 1.0))"
                     ),
                 ),
-                (
-                    "estimate.part210_split_2",
-                    (
-                        "max(float(cdiv(estimate.part175_split_2, gpu.sms)) / estimate.part174_split_2,"
-                        " max(estimate.part136_split_2, 1.0))"
-                    ),
-                ),
+                ("estimate.part210_split_2", "float(estimate.part182_split_2) * (2.0 / estimate.part137_split_2)"),
                 (
                     "estimate.part211_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part169_split_2 - 1)))",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part167_split_2 - 1)))",
                 ),
                 (
                     "estimate.part212_split_2",
                     (
-                        "0.0 + estimate.part184_split_2 * (2.0 / estimate.part138_split_2) +"
-                        " float(estimate.part187_split_2) * estimate.part211_split_2 + estimate.part184_split_2 *"
-                        " (2.0 / estimate.part138_split_2) + estimate.part190_split_2 * estimate.part211_split_2 +"
-                        " float(estimate.part83_split_2) * (2.0 / estimate.part138_split_2) + 1.0 *"
-                        " (0.0 / estimate.part138_split_2)"
+                        "0.0 + estimate.part210_split_2 + estimate.part185_split_2 * estimate.part211_split_2 +"
+                        " estimate.part210_split_2 + float(estimate.part188_split_2) * estimate.part211_split_2 +"
+                        " estimate.part189_split_2 * (2.0 / estimate.part137_split_2) + 1.0 *"
+                        " (0.0 / estimate.part137_split_2)"
                     ),
                 ),
-                ("estimate.part213_split_2", "float(estimate.part175_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part213_split_2", "float(estimate.part173_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_row_2",
                     "tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)",
@@ -13316,27 +21255,27 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part10_row_2", "min(G * N * R, N * G * R)"),
                 ("estimate.part11_row_2", "tiles(G, tile.g2_2) * tiles(B, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part12_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part13_row_2", "1.0 * float(max(D, 1))"),
-                ("estimate.part14_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part15_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part12_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part13_row_2", "float(cdiv(cdiv(estimate.part12_row_2, tile.t_2), split.t_2))"),
+                ("estimate.part14_row_2", "1.0 * float(max(D, 1))"),
+                ("estimate.part15_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
                 (
                     "estimate.part16_row_2",
-                    "float(estimate.part15_row_2) / float(cdiv(estimate.part15_row_2, tile.t_2))",
+                    "float(max(estimate.part12_row_2, 1)) / float(cdiv(max(estimate.part12_row_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part17_row_2",
-                    "estimate.part13_row_2 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2 * 4.0",
+                    "estimate.part14_row_2 * float(max(R, 1)) * estimate.part15_row_2 * estimate.part16_row_2 * 4.0",
                 ),
                 (
                     "estimate.part18_row_2",
-                    "float(max(R, 1)) * (estimate.part14_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
+                    "float(max(R, 1)) * (estimate.part15_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
                 ),
                 (
                     "estimate.part19_row_2",
-                    "estimate.part13_row_2 * estimate.part14_row_2 * estimate.part16_row_2 * float(bytes_of(T))",
+                    "estimate.part14_row_2 * estimate.part15_row_2 * estimate.part16_row_2 * float(bytes_of(T))",
                 ),
-                ("estimate.part20_row_2", "1.0 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2"),
+                ("estimate.part20_row_2", "1.0 * float(max(R, 1)) * estimate.part15_row_2 * estimate.part16_row_2"),
                 (
                     "estimate.part21_row_2",
                     (
@@ -13351,7 +21290,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23_row_2",
                     (
-                        "estimate.part22_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part14_row_2 *"
+                        "estimate.part22_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part15_row_2 *"
                         " estimate.part16_row_2 * 4.0"
                     ),
                 ),
@@ -13370,7 +21309,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part25_row_2",
-                    "estimate.part22_row_2 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2",
+                    "estimate.part22_row_2 * float(max(R, 1)) * estimate.part15_row_2 * estimate.part16_row_2",
                 ),
                 (
                     "estimate.part26_row_2",
@@ -13767,43 +21706,42 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part74_row_2",
                     (
-                        "(0.0 + float(estimate.part12_row_2) *"
-                        " (0.0 + estimate.part17_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.readout_7 == 1 else 1.0),"
-                        " estimate.part18_row_2 * (estimate.part16_row_2"
-                        " if estimate.part18_row_2 >= float(stride3.readout_7) else 1.0)"
+                        "(0.0 + estimate.part13_row_2 * (0.0 + estimate.part17_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2"
+                        " if stride3.readout_7 == 1 else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride3.readout_7) else 1.0)"
                         " if stride2.readout_7 == 1 else 1.0), float(max(D, 1)) *"
                         " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_7) else 1.0)"
                         " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part19_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2 if stride3.q == 1"
-                        " else 1.0), estimate.part14_row_2 *"
-                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.q) else 1.0)"
+                        " else 1.0), estimate.part15_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part15_row_2 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " (estimate.part15_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part21_row_2 +"
                         " estimate.part24_row_2 + estimate.part26_row_2 + estimate.part27_row_2 +"
                         " estimate.part28_row_2 + estimate.part29_row_2 + estimate.part30_row_2 +"
                         " estimate.part31_row_2 + estimate.part19_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2 if stride3.k == 1"
-                        " else 1.0), estimate.part14_row_2 *"
-                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.k) else 1.0)"
+                        " else 1.0), estimate.part15_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part15_row_2 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " (estimate.part15_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part24_row_2 +"
                         " estimate.part26_row_2 + estimate.part29_row_2 + estimate.part21_row_2 +"
                         " estimate.part31_row_2 + estimate.part30_row_2 + estimate.part27_row_2 +"
                         " estimate.part28_row_2 + (estimate.part19_row_2 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part16_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part14_row_2 *"
-                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride3.dq == 1 else 1.0), estimate.part15_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part15_row_2 >= float(stride3.dq) else 1.0)"
                         " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " (estimate.part15_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part19_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.dk == 1 else 1.0), estimate.part14_row_2"
-                        " * (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.dk) else 1.0)"
+                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.dk == 1 else 1.0), estimate.part15_row_2"
+                        " * (estimate.part16_row_2 if estimate.part15_row_2 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part15_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
                         " (estimate.part20_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, estimate.part16_row_2 if stride2.dg == 1 else 1.0), estimate.part18_row_2 *"
@@ -13815,7 +21753,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part72_row_2 - estimate.part73_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part12_row_2, 1)))) /"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part12_row_2, tile.t_2), split.t_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -13999,7 +21938,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part111_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part12_row_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part13_row_2 *"
                         " (fitted.nest_issue * float(estimate.part46_row_2 *"
                         " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 15 + (2 if want_dk else 0) +"
                         " (7 if want_dk and normalise else 0) + (1 if normalise else 0) + (1 if want_dg else 0) +"
@@ -14086,12 +22025,1330 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part114_row_2",
                     (
-                        "0.0 + float(estimate.part12_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part110_row_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part13_row_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part110_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
                 ("estimate.part115_row_2", "float(estimate.part11_row_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_looped_2",
+                    (
+                        "max(tile.t_looped_2 * tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2,"
+                        " tile.t_looped_2 * tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 * tile.e_looped_2)"
+                    ),
+                ),
+                ("estimate.part0_looped_2", "G * D * N * R"),
+                ("estimate.part1_looped_2", "N * G * R * D"),
+                ("estimate.part2_looped_2", "float(min(estimate.part0_looped_2, estimate.part1_looped_2) * 4)"),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_looped_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_looped_2), min(min(1"
+                        " if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, tile.r_looped_2),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_2",
+                    (
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part6_looped_2",
+                    (
+                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                        " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part5_looped_2 if estimate.part5_looped_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part7_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if"
+                        " gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part8_looped_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                (
+                    "estimate.part9_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if estimate.part8_looped_2 < 16"
+                        " else estimate.part8_looped_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1"
+                    ),
+                ),
+                ("estimate.part10_looped_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if estimate.part10_looped_2 < 16"
+                        " else estimate.part10_looped_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_looped_2)"
+                    ),
+                ),
+                ("estimate.part12_looped_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if estimate.part12_looped_2 < 16"
+                        " else estimate.part12_looped_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "max(estimate.part7_looped_2, min(estimate.part9_looped_2, tile.r_looped_2),"
+                        " estimate.part11_looped_2, estimate.part13_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "max(min(estimate.part14_looped_2,"
+                        " max(tile.t_looped_2 * tile.g2_looped_2 * tile.r_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2, tile.t_looped_2 * tile.g2_looped_2 * tile.h_looped_2 * tile.d_looped_2 *"
+                        " tile.e_looped_2) // (config.warps_looped_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "min(tile.d_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part15_looped_2,"
+                        " tile.e_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part15_looped_2, tile.d_looped_2 *"
+                        " tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    (
+                        "cdiv(tile.g2_looped_2, min(tile.g2_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part15_looped_2, tile.r_looped_2 *"
+                        " tile.d_looped_2 * tile.e_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "cdiv(tile.t_looped_2, min(tile.t_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part15_looped_2, tile.g2_looped_2 *"
+                        " tile.r_looped_2 * tile.d_looped_2 * tile.e_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    (
+                        "cdiv(tile.d_looped_2, estimate.part16_looped_2) *"
+                        " cdiv(tile.r_looped_2, min(tile.r_looped_2, estimate.part17_looped_2)) *"
+                        " estimate.part18_looped_2 * estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_looped_2), min(min(1 if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_looped_2), min(min(1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "cdiv(tile.d_looped_2, estimate.part16_looped_2) * estimate.part18_looped_2 *"
+                        " estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part21_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part22_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_looped_2), min(min(1 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_looped_2), min(min(1 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part24_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part22_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    "min(config.warps_looped_2 * gpu.warp_size, cdiv(tile.e_looped_2, estimate.part15_looped_2))",
+                ),
+                (
+                    "estimate.part27_looped_2",
+                    "cdiv(tile.e_looped_2, estimate.part26_looped_2) * cdiv(tile.d_looped_2, estimate.part16_looped_2)",
+                ),
+                (
+                    "estimate.part28_looped_2",
+                    (
+                        "estimate.part27_looped_2 * cdiv(tile.r_looped_2,"
+                        " min(tile.r_looped_2, estimate.part17_looped_2)) * estimate.part18_looped_2 *"
+                        " estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part29_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if gcd(16, stride3.do, stride1.do, R) < 16"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "max(estimate.part29_looped_2, min(estimate.part30_looped_2, tile.r_looped_2),"
+                        " estimate.part31_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "cdiv(tile.e_looped_2, estimate.part26_looped_2) *"
+                        " cdiv(tile.r_looped_2, min(tile.r_looped_2, estimate.part17_looped_2)) *"
+                        " estimate.part18_looped_2 * estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if gcd(16, stride3.v, stride1.v, R) < 16"
+                        " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part37_looped_2",
+                    (
+                        "max(estimate.part34_looped_2, min(estimate.part35_looped_2, tile.r_looped_2),"
+                        " estimate.part36_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part38_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride2.readout_8, stride1.readout_8) < 16"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part39_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part40_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
+                        " else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part41_looped_2",
+                    (
+                        "max(estimate.part38_looped_2, min(estimate.part39_looped_2, tile.r_looped_2),"
+                        " estimate.part40_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part42_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part43_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part44_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
+                        " else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part45_looped_2",
+                    (
+                        "max(estimate.part42_looped_2, min(estimate.part43_looped_2, tile.r_looped_2),"
+                        " estimate.part44_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part46_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps)"
+                        " < 16 else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part47_looped_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                (
+                    "estimate.part48_looped_2",
+                    (
+                        "min(estimate.part6_looped_2 if estimate.part47_looped_2 < 16"
+                        " else estimate.part47_looped_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1"
+                    ),
+                ),
+                ("estimate.part49_looped_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                (
+                    "estimate.part50_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if estimate.part49_looped_2 < 16"
+                        " else estimate.part49_looped_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_looped_2)"
+                    ),
+                ),
+                ("estimate.part51_looped_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                (
+                    "estimate.part52_looped_2",
+                    (
+                        "min(min(estimate.part6_looped_2 if estimate.part51_looped_2 < 16"
+                        " else estimate.part51_looped_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_2",
+                    (
+                        "max(estimate.part46_looped_2, min(estimate.part48_looped_2, tile.r_looped_2),"
+                        " estimate.part50_looped_2, estimate.part52_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part54_looped_2",
+                    (
+                        "min(min(1 if gcd(16, stride1.beta) < 16 else gcd(16, stride1.beta), 16, 16 // bytes_of(U))"
+                        " if stride2.beta == 1 else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_2",
+                    (
+                        "min(1 if gcd(16, stride2.beta, R) < 16"
+                        " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part56_looped_2",
+                    "cdiv(tile.r_looped_2, min(tile.r_looped_2, estimate.part17_looped_2)) * estimate.part18_looped_2",
+                ),
+                (
+                    "estimate.part57_looped_2",
+                    (
+                        "min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4) if stride2.g == 1"
+                        " else 1, tile.t_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_looped_2",
+                    (
+                        "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
+                        " if stride1.g == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_2",
+                    (
+                        "max(estimate.part7_looped_2, min(estimate.part9_looped_2, tile.h_looped_2),"
+                        " estimate.part11_looped_2, estimate.part13_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part60_looped_2",
+                    (
+                        "estimate.part27_looped_2 * cdiv(tile.h_looped_2,"
+                        " min(tile.h_looped_2, estimate.part17_looped_2)) * estimate.part18_looped_2 *"
+                        " estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part61_looped_2",
+                    (
+                        "max(estimate.part29_looped_2, min(estimate.part30_looped_2, tile.h_looped_2),"
+                        " estimate.part31_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part62_looped_2",
+                    (
+                        "cdiv(tile.e_looped_2, estimate.part26_looped_2) *"
+                        " cdiv(tile.h_looped_2, min(tile.h_looped_2, estimate.part17_looped_2)) *"
+                        " estimate.part18_looped_2 * estimate.part19_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_2",
+                    (
+                        "max(estimate.part42_looped_2, min(estimate.part43_looped_2, tile.h_looped_2),"
+                        " estimate.part44_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part64_looped_2",
+                    (
+                        "(1.0 if estimate.part63_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_2",
+                    (
+                        "max(estimate.part46_looped_2, min(estimate.part48_looped_2, tile.h_looped_2),"
+                        " estimate.part50_looped_2, estimate.part52_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part66_looped_2",
+                    (
+                        "max(estimate.part34_looped_2, min(estimate.part35_looped_2, tile.h_looped_2),"
+                        " estimate.part36_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_2",
+                    (
+                        "max(estimate.part38_looped_2, min(estimate.part39_looped_2, tile.h_looped_2),"
+                        " estimate.part40_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part68_looped_2",
+                    "cdiv(tile.h_looped_2, min(tile.h_looped_2, estimate.part17_looped_2)) * estimate.part18_looped_2",
+                ),
+                (
+                    "estimate.part69_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(max(max(max(max(max(max(0.0 +"
+                        " (1.0 if estimate.part4_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_looped_2) + float(estimate.part20_looped_2) + fitted.nest_registers *"
+                        " float(estimate.part20_looped_2), 0.0 + estimate.part23_looped_2 + estimate.part25_looped_2 +"
+                        " float(estimate.part22_looped_2 + estimate.part22_looped_2 + estimate.part22_looped_2) +"
+                        " fitted.nest_registers * float(estimate.part22_looped_2)), 0.0 +"
+                        " (1.0 if estimate.part14_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_looped_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part32_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_looped_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part37_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_looped_2) +"
+                        " (1.0 if estimate.part41_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_looped_2) +"
+                        " (1.0 if estimate.part45_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_looped_2) +"
+                        " (1.0 if estimate.part53_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_looped_2) + float(estimate.part28_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part28_looped_2, estimate.part33_looped_2))), 0.0 +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part54_looped_2,"
+                        " min(estimate.part55_looped_2, tile.r_looped_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_looped_2 * estimate.part19_looped_2) +"
+                        " (1.0 if max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.r_looped_2)) > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_looped_2 * estimate.part19_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part56_looped_2 * estimate.part19_looped_2)), 0.0 + estimate.part25_looped_2"
+                        " + estimate.part23_looped_2 + float(estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(estimate.part22_looped_2)), 0.0 + estimate.part23_looped_2 + estimate.part25_looped_2"
+                        " + 0.0 + fitted.nest_registers * float(estimate.part22_looped_2)), 0.0 +"
+                        " fitted.nest_registers * 1.0), 0.0 + estimate.part23_looped_2 + estimate.part25_looped_2 +"
+                        " float(estimate.part22_looped_2 + estimate.part22_looped_2) + fitted.nest_registers *"
+                        " float(estimate.part22_looped_2)), 0.0 +"
+                        " (1.0 if estimate.part59_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60_looped_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part61_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part62_looped_2) + estimate.part64_looped_2 +"
+                        " (1.0 if estimate.part65_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60_looped_2) + float(estimate.part60_looped_2) + fitted.nest_registers *"
+                        " float(max(estimate.part60_looped_2, estimate.part62_looped_2))), 0.0 +"
+                        " estimate.part64_looped_2 + (float(bytes_of(T)) / 4.0 if estimate.part66_looped_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part62_looped_2) +"
+                        " (1.0 if estimate.part67_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62_looped_2) + float(estimate.part62_looped_2) + fitted.nest_registers *"
+                        " float(estimate.part62_looped_2)), 0.0 +"
+                        " (1.0 if max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.h_looped_2)) > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2) +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part54_looped_2,"
+                        " min(estimate.part55_looped_2, tile.h_looped_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_2",
+                    (
+                        "min(min(estimate.part69_looped_2, 255.0), rate.registers /"
+                        " float(config.warps_looped_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part71_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_2))"),
+                ("estimate.part72_looped_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_looped_2))"),
+                ("estimate.part73_looped_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_looped_2))"),
+                ("estimate.part74_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part75_looped_2",
+                    (
+                        "float(max(estimate.part74_looped_2, 1)) /"
+                        " float(cdiv(max(estimate.part74_looped_2, 1), tile.t_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part76_looped_2",
+                    (
+                        "1.0 * estimate.part71_looped_2 * estimate.part72_looped_2 * estimate.part73_looped_2 *"
+                        " estimate.part75_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part77_looped_2",
+                    (
+                        "1.0 * estimate.part71_looped_2 * estimate.part73_looped_2 * estimate.part75_looped_2 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part78_looped_2", "config.stages_looped_2 if estimate.part15_looped_2 > 1 else 1"),
+                ("estimate.part79_looped_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_2))"),
+                (
+                    "estimate.part80_looped_2",
+                    (
+                        "1.0 * estimate.part79_looped_2 * estimate.part71_looped_2 * estimate.part72_looped_2 *"
+                        " estimate.part73_looped_2 * estimate.part75_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part81_looped_2",
+                    (
+                        "1.0 * estimate.part79_looped_2 * estimate.part72_looped_2 * estimate.part73_looped_2 *"
+                        " estimate.part75_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part82_looped_2",
+                    "1.0 * estimate.part72_looped_2 * estimate.part73_looped_2 * estimate.part75_looped_2",
+                ),
+                ("estimate.part83_looped_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.h_looped_2))"),
+                (
+                    "estimate.part84_looped_2",
+                    (
+                        "1.0 * estimate.part79_looped_2 * estimate.part71_looped_2 * estimate.part83_looped_2 *"
+                        " estimate.part73_looped_2 * estimate.part75_looped_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part85_looped_2",
+                    (
+                        "1.0 * estimate.part79_looped_2 * estimate.part83_looped_2 * estimate.part73_looped_2 *"
+                        " estimate.part75_looped_2"
+                    ),
+                ),
+                (
+                    "estimate.part86_looped_2",
+                    "1.0 * estimate.part83_looped_2 * estimate.part73_looped_2 * estimate.part75_looped_2",
+                ),
+                (
+                    "estimate.part87_looped_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part70_looped_2, rate.threads) /"
+                        " float(config.warps_looped_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(max(max(0.0 * (0.0 + estimate.part76_looped_2), 0.0 *"
+                        " (0.0 + estimate.part77_looped_2 + estimate.part77_looped_2)),"
+                        " float(estimate.part78_looped_2 - 1) *"
+                        " (0.0 + estimate.part80_looped_2 + estimate.part81_looped_2 * float(bytes_of(T)) +"
+                        " estimate.part81_looped_2 * float(bytes_of(T)) + estimate.part81_looped_2 * 4.0 +"
+                        " estimate.part81_looped_2 * 4.0 + estimate.part80_looped_2)), 0.0 *"
+                        " (0.0 + estimate.part82_looped_2 * float(bytes_of(U)) + estimate.part82_looped_2 * 4.0)),"
+                        " 0.0), float(estimate.part78_looped_2 - 1) *"
+                        " (0.0 + estimate.part84_looped_2 + estimate.part85_looped_2 * float(bytes_of(T)) +"
+                        " estimate.part85_looped_2 * 4.0 + estimate.part84_looped_2)),"
+                        " float(estimate.part78_looped_2 - 1) *"
+                        " (0.0 + estimate.part85_looped_2 * 4.0 + estimate.part85_looped_2 * float(bytes_of(T)) +"
+                        " estimate.part85_looped_2 * 4.0)), 0.0 *"
+                        " (0.0 + estimate.part86_looped_2 * 4.0 + estimate.part86_looped_2 * float(bytes_of(U)))),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part88_looped_2", "tiles(G, tile.g2_looped_2) * tiles(B, 1) * tiles(split.t_looped_2, 1)"),
+                (
+                    "estimate.part89_looped_2",
+                    "min(estimate.part87_looped_2 / float(cdiv(estimate.part88_looped_2, gpu.sms)), 1.0)",
+                ),
+                ("estimate.part90_looped_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part91_looped_2",
+                    (
+                        "estimate.part90_looped_2 + 4.0 * estimate.part90_looped_2 *"
+                        " max(1.0 - estimate.part3_looped_2 /"
+                        " max(estimate.part90_looped_2 * estimate.part89_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part92_looped_2",
+                    "float(min(estimate.part0_looped_2 * E + G * D * N * E * R, estimate.part1_looped_2 * E) * 4)",
+                ),
+                (
+                    "estimate.part93_looped_2",
+                    (
+                        "estimate.part92_looped_2 * max(1.0 - estimate.part3_looped_2 /"
+                        " max(estimate.part92_looped_2, 1.0), 0.0) + 1.0 * estimate.part92_looped_2 *"
+                        " max(1.0 - estimate.part3_looped_2 /"
+                        " max(estimate.part92_looped_2 * estimate.part89_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part94_looped_2", "min(G * N * R * E + G * N * E * R, N * G * R * E)"),
+                (
+                    "estimate.part95_looped_2",
+                    (
+                        "float(estimate.part94_looped_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part94_looped_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part3_looped_2 /"
+                        " max(float(estimate.part94_looped_2 * bytes_of(T)) * estimate.part89_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part96_looped_2",
+                    (
+                        "float(estimate.part94_looped_2 * 4) *"
+                        " max(1.0 - estimate.part3_looped_2 / max(float(estimate.part94_looped_2 * 4), 1.0), 0.0) +"
+                        " 1.0 * float(estimate.part94_looped_2 * 4) *"
+                        " max(1.0 - estimate.part3_looped_2 /"
+                        " max(float(estimate.part94_looped_2 * 4) * estimate.part89_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part97_looped_2", "min(G * N * R + G * N * R, N * G * R)"),
+                ("estimate.part98_looped_2", "min(G * N * R, N * G * R)"),
+                (
+                    "estimate.part99_looped_2",
+                    (
+                        "cdiv(D, tile.d_looped_2) * cdiv(cdiv(estimate.part74_looped_2, tile.t_looped_2),"
+                        " split.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part100_looped_2", "float(estimate.part99_looped_2 * cdiv(R, tile.r_looped_2))"),
+                (
+                    "estimate.part101_looped_2",
+                    (
+                        "estimate.part72_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part72_looped_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part102_looped_2",
+                    (
+                        "0.0 + estimate.part76_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part75_looped_2"
+                        " if stride3.readout_7 == 1 else 1.0), estimate.part101_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride3.readout_7) else 1.0)"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part71_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part71_looped_2 >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part103_looped_2",
+                    "estimate.part99_looped_2 * cdiv(D, tile.d_looped_2) * cdiv(R, tile.r_looped_2)",
+                ),
+                ("estimate.part104_looped_2", "float(estimate.part99_looped_2 * cdiv(D, tile.d_looped_2))"),
+                (
+                    "estimate.part105_looped_2",
+                    (
+                        "estimate.part77_looped_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part75_looped_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part73_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part73_looped_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part71_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part71_looped_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part106_looped_2",
+                    (
+                        "estimate.part77_looped_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part75_looped_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part73_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part73_looped_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part71_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part71_looped_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part107_looped_2",
+                    "estimate.part99_looped_2 * cdiv(R, tile.r_looped_2) * cdiv(E, tile.e_looped_2)",
+                ),
+                ("estimate.part108_looped_2", "max(1.0, estimate.part75_looped_2 if stride4.ds_steps == 1 else 1.0)"),
+                (
+                    "estimate.part109_looped_2",
+                    (
+                        "estimate.part79_looped_2 * (estimate.part71_looped_2"
+                        " if estimate.part79_looped_2 >= float(stride2.ds_steps) else 1.0)"
+                        " if stride1.ds_steps == 1 else 1.0"
+                    ),
+                ),
+                ("estimate.part110_looped_2", "max(1.0, estimate.part75_looped_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part111_looped_2", "max(1.0, estimate.part75_looped_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part112_looped_2", "max(1.0, estimate.part75_looped_2 if stride3.readout_8 == 1 else 1.0)"),
+                ("estimate.part113_looped_2", "max(1.0, estimate.part75_looped_2 if stride3.dchange_2 == 1 else 1.0)"),
+                ("estimate.part114_looped_2", "max(1.0, estimate.part75_looped_2 if stride4.s_steps == 1 else 1.0)"),
+                (
+                    "estimate.part115_looped_2",
+                    (
+                        "estimate.part79_looped_2 * (estimate.part71_looped_2"
+                        " if estimate.part79_looped_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
+                        " else 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part116_looped_2",
+                    (
+                        "0.0 + estimate.part80_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part108_looped_2,"
+                        " estimate.part101_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part101_looped_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part71_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part71_looped_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part109_looped_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part81_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part110_looped_2, estimate.part101_looped_2"
+                        " * (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part79_looped_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part81_looped_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part111_looped_2, estimate.part101_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part79_looped_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part81_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part112_looped_2, estimate.part101_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part79_looped_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part81_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part113_looped_2, estimate.part101_looped_2"
+                        " * (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride3.dchange_2)"
+                        " else 1.0) if stride2.dchange_2 == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part79_looped_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part80_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part114_looped_2,"
+                        " estimate.part101_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part101_looped_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part71_looped_2 *"
+                        " (estimate.part72_looped_2 if estimate.part71_looped_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part115_looped_2) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part117_looped_2", "max(1.0, estimate.part75_looped_2 if stride2.beta == 1 else 1.0)"),
+                ("estimate.part118_looped_2", "max(1.0, estimate.part75_looped_2 if stride2.g == 1 else 1.0)"),
+                (
+                    "estimate.part119_looped_2",
+                    (
+                        "0.0 + estimate.part82_looped_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part117_looped_2, estimate.part101_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part82_looped_2"
+                        " * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part118_looped_2, estimate.part101_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part101_looped_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part120_looped_2", "float(estimate.part103_looped_2 * cdiv(E, tile.e_looped_2))"),
+                (
+                    "estimate.part121_looped_2",
+                    (
+                        "cdiv(R, tile.h_looped_2) * cdiv(cdiv(estimate.part74_looped_2, tile.t_looped_2),"
+                        " split.t_looped_2)"
+                    ),
+                ),
+                ("estimate.part122_looped_2", "float(estimate.part121_looped_2 * cdiv(D, tile.d_looped_2))"),
+                (
+                    "estimate.part123_looped_2",
+                    "estimate.part122_looped_2 * (0.0 + estimate.part105_looped_2 + estimate.part106_looped_2)",
+                ),
+                (
+                    "estimate.part124_looped_2",
+                    "estimate.part121_looped_2 * cdiv(D, tile.d_looped_2) * cdiv(E, tile.e_looped_2)",
+                ),
+                (
+                    "estimate.part125_looped_2",
+                    (
+                        "estimate.part83_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part83_looped_2 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part126_looped_2",
+                    (
+                        "estimate.part85_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part113_looped_2, estimate.part125_looped_2"
+                        " * (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride3.dchange_2)"
+                        " else 1.0) if stride2.dchange_2 == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part79_looped_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part127_looped_2", "float(estimate.part121_looped_2 * cdiv(E, tile.e_looped_2))"),
+                (
+                    "estimate.part128_looped_2",
+                    (
+                        "(0.0 + estimate.part100_looped_2 * estimate.part102_looped_2 +"
+                        " float(estimate.part103_looped_2) * estimate.part102_looped_2 + estimate.part104_looped_2 *"
+                        " (0.0 + estimate.part105_looped_2 + estimate.part106_looped_2) +"
+                        " float(estimate.part107_looped_2) * estimate.part116_looped_2 + estimate.part100_looped_2 *"
+                        " estimate.part119_looped_2 + estimate.part120_looped_2 * estimate.part116_looped_2 +"
+                        " float(estimate.part103_looped_2) * estimate.part119_looped_2 + estimate.part104_looped_2 *"
+                        " (0.0 + estimate.part106_looped_2 + estimate.part105_looped_2) +"
+                        " float(estimate.part99_looped_2) *"
+                        " (0.0 + estimate.part105_looped_2 + estimate.part106_looped_2 +"
+                        " (estimate.part77_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part75_looped_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part73_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part73_looped_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part71_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part71_looped_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part77_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part75_looped_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part73_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part73_looped_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part71_looped_2 * (estimate.part73_looped_2"
+                        " if estimate.part71_looped_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + estimate.part123_looped_2 +"
+                        " float(estimate.part124_looped_2) *"
+                        " (0.0 + estimate.part84_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part108_looped_2,"
+                        " estimate.part125_looped_2 * (estimate.part75_looped_2"
+                        " if estimate.part125_looped_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part71_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part71_looped_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), estimate.part109_looped_2) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part85_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part110_looped_2, estimate.part125_looped_2"
+                        " * (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part79_looped_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part126_looped_2"
+                        " + estimate.part84_looped_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(estimate.part114_looped_2, estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part71_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part71_looped_2 >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), estimate.part115_looped_2) * 4.0)) * 1.0 / 1.0) +"
+                        " estimate.part123_looped_2 + estimate.part127_looped_2 *"
+                        " (0.0 + estimate.part126_looped_2 + estimate.part85_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part111_looped_2, estimate.part125_looped_2"
+                        " * (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part79_looped_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part85_looped_2 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part112_looped_2, estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part79_looped_2 *"
+                        " (estimate.part83_looped_2 if estimate.part79_looped_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part121_looped_2)"
+                        " * (0.0 + estimate.part86_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part118_looped_2, estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part86_looped_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part117_looped_2, estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " (estimate.part86_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part75_looped_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part86_looped_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part75_looped_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part125_looped_2 *"
+                        " (estimate.part75_looped_2 if estimate.part125_looped_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 + 0.0"
+                        " + fitted.nest_spill_bytes * ((estimate.part69_looped_2 - estimate.part70_looped_2) *"
+                        " float(config.warps_looped_2 * gpu.warp_size) *"
+                        " float(max(estimate.part99_looped_2 * cdiv(R, tile.r_looped_2), estimate.part103_looped_2,"
+                        " estimate.part99_looped_2 * cdiv(D, tile.d_looped_2), estimate.part107_looped_2,"
+                        " estimate.part103_looped_2 * cdiv(E, tile.e_looped_2), estimate.part99_looped_2,"
+                        " cdiv(D, tile.d_looped_2), estimate.part121_looped_2 * cdiv(D, tile.d_looped_2),"
+                        " estimate.part124_looped_2, estimate.part121_looped_2 * cdiv(E, tile.e_looped_2),"
+                        " estimate.part121_looped_2, cdiv(R, tile.h_looped_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part129_looped_2",
+                    "float(cdiv(estimate.part88_looped_2, gpu.sms)) * estimate.part128_looped_2 / rate.clock",
+                ),
+                (
+                    "estimate.part130_looped_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part20_looped_2 * 3 + estimate.part56_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20_looped_2, estimate.part4_looped_2))"
+                        " + (0.0 if min(estimate.part4_looped_2,"
+                        " cdiv(tile.d_looped_2 * tile.r_looped_2 * tile.g2_looped_2 * tile.t_looped_2,"
+                        " config.warps_looped_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_looped_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part131_looped_2",
+                    "cdiv(tile.d_looped_2 * tile.g2_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part132_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_looped_2)",
+                ),
+                (
+                    "estimate.part133_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part21_looped_2)) +"
+                        " (0.0 if min(estimate.part21_looped_2, estimate.part131_looped_2) == 0"
+                        " else estimate.part132_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part134_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part24_looped_2)) +"
+                        " (0.0 if min(estimate.part24_looped_2, estimate.part131_looped_2) == 0"
+                        " else estimate.part132_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part135_looped_2",
+                    (
+                        "min(tile.r_looped_2, cdiv(gpu.warp_size * estimate.part15_looped_2, tile.d_looped_2 *"
+                        " tile.e_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part136_looped_2",
+                    (
+                        "0.0 + float(estimate.part22_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part135_looped_2)) +"
+                        " (fitted.nest_across_warps if min(tile.r_looped_2, estimate.part17_looped_2) >"
+                        " estimate.part135_looped_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part137_looped_2",
+                    (
+                        "cdiv(tile.e_looped_2 * tile.r_looped_2 * tile.g2_looped_2 * tile.t_looped_2,"
+                        " config.warps_looped_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part138_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_looped_2)",
+                ),
+                (
+                    "estimate.part139_looped_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part28_looped_2 * ((8 if want_dk else 0) + 2) +"
+                        " estimate.part33_looped_2 * (6 + (1 if want_dk else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part28_looped_2, estimate.part14_looped_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part33_looped_2,"
+                        " estimate.part32_looped_2)) + (0.0"
+                        " if min(estimate.part32_looped_2, estimate.part137_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part138_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_looped_2, estimate.part37_looped_2)) +"
+                        " (0.0 if min(estimate.part37_looped_2, estimate.part137_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part138_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_looped_2, estimate.part41_looped_2)) +"
+                        " (0.0 if min(estimate.part41_looped_2, estimate.part137_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part138_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_looped_2, estimate.part45_looped_2)) +"
+                        " (0.0 if min(estimate.part45_looped_2, estimate.part137_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part138_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part28_looped_2, estimate.part53_looped_2)) +"
+                        " (0.0 if min(estimate.part53_looped_2,"
+                        " cdiv(tile.e_looped_2 * tile.d_looped_2 * tile.r_looped_2 * tile.g2_looped_2 *"
+                        " tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)) == estimate.part15_looped_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_looped_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 6.0 if estimate.part78_looped_2 > 1 else 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part140_looped_2",
+                    "cdiv(tile.r_looped_2 * tile.g2_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part141_looped_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part56_looped_2 * estimate.part19_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part142_looped_2",
+                    (
+                        "fitted.nest_issue * float(estimate.part56_looped_2 * estimate.part19_looped_2 *"
+                        " (2 + (8 if want_dk else 0)) + estimate.part56_looped_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56_looped_2 * estimate.part19_looped_2,"
+                        " max(estimate.part54_looped_2, min(estimate.part55_looped_2, tile.r_looped_2)))) +"
+                        " (0.0 if min(max(estimate.part54_looped_2, min(estimate.part55_looped_2, tile.r_looped_2)),"
+                        " estimate.part140_looped_2) == 0 else estimate.part141_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56_looped_2 * estimate.part19_looped_2,"
+                        " max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.r_looped_2)))) +"
+                        " (0.0 if min(max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.r_looped_2)),"
+                        " estimate.part140_looped_2) == 0 else estimate.part141_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part143_looped_2",
+                    "min(gpu.warp_size, cdiv(tile.e_looped_2, estimate.part15_looped_2)) * estimate.part135_looped_2",
+                ),
+                (
+                    "estimate.part144_looped_2",
+                    (
+                        "float(estimate.part22_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part143_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part26_looped_2 *"
+                        " min(tile.r_looped_2, estimate.part17_looped_2) > estimate.part143_looped_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part145_looped_2", "4 if want_dk and normalise else 0"),
+                ("estimate.part146_looped_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part147_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part148_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part149_looped_2",
+                    (
+                        "max(min(min(1 if estimate.part146_looped_2 < 16"
+                        " else estimate.part146_looped_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_looped_2), min(min(1 if estimate.part147_looped_2 < 16"
+                        " else estimate.part147_looped_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_looped_2), min(min(1 if estimate.part148_looped_2 < 16"
+                        " else estimate.part148_looped_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                ("estimate.part150_looped_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part151_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part152_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part153_looped_2",
+                    (
+                        "max(min(min(1 if estimate.part150_looped_2 < 16"
+                        " else estimate.part150_looped_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_looped_2), min(min(1 if estimate.part151_looped_2 < 16"
+                        " else estimate.part151_looped_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_looped_2), min(min(1 if estimate.part152_looped_2 < 16"
+                        " else estimate.part152_looped_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part154_looped_2",
+                    "min(tile.d_looped_2, cdiv(gpu.warp_size * estimate.part15_looped_2, tile.e_looped_2))",
+                ),
+                (
+                    "estimate.part155_looped_2",
+                    (
+                        "float(estimate.part18_looped_2 * estimate.part19_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part154_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part16_looped_2 > estimate.part154_looped_2 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part156_looped_2",
+                    (
+                        "cdiv(tile.e_looped_2 * tile.d_looped_2 * tile.h_looped_2 * tile.g2_looped_2 *"
+                        " tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part157_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60_looped_2)",
+                ),
+                (
+                    "estimate.part158_looped_2",
+                    (
+                        "cdiv(tile.e_looped_2 * tile.h_looped_2 * tile.g2_looped_2 * tile.t_looped_2,"
+                        " config.warps_looped_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part159_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part62_looped_2)",
+                ),
+                (
+                    "estimate.part160_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part62_looped_2, estimate.part63_looped_2)) +"
+                        " (0.0 if min(estimate.part63_looped_2, estimate.part158_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part159_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part161_looped_2",
+                    "cdiv(tile.h_looped_2 * tile.g2_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part162_looped_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2)"
+                    ),
+                ),
+                ("estimate.part163_looped_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part164_looped_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                (
+                    "estimate.part165_looped_2",
+                    (
+                        "max(min(min(1 if estimate.part163_looped_2 < 16 else estimate.part163_looped_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.t_looped_2),"
+                        " min(min(1 if estimate.part164_looped_2 < 16 else estimate.part164_looped_2, gcd(16, R), 4)"
+                        " if stride1.dg == 1 else 1, tile.h_looped_2))"
+                    ),
+                ),
+                ("estimate.part166_looped_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part167_looped_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                (
+                    "estimate.part168_looped_2",
+                    (
+                        "max(min(min(1 if estimate.part166_looped_2 < 16"
+                        " else estimate.part166_looped_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_looped_2), min(min(1 if estimate.part167_looped_2 < 16"
+                        " else estimate.part167_looped_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part169_looped_2",
+                    "min(gpu.warp_size, cdiv(tile.e_looped_2, estimate.part15_looped_2)) * estimate.part154_looped_2",
+                ),
+                (
+                    "estimate.part170_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part100_looped_2 * estimate.part130_looped_2 +"
+                        " float(estimate.part103_looped_2) * estimate.part130_looped_2 + estimate.part104_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part22_looped_2 * 11) +"
+                        " (0.0 + estimate.part133_looped_2 + estimate.part134_looped_2) + estimate.part136_looped_2 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part107_looped_2) *"
+                        " estimate.part139_looped_2 + estimate.part100_looped_2 * estimate.part142_looped_2 +"
+                        " estimate.part120_looped_2 * estimate.part139_looped_2 + float(estimate.part103_looped_2) *"
+                        " estimate.part142_looped_2 + estimate.part104_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part22_looped_2 *"
+                        " ((3 if want_dk and normalise else 0) + 3 + (1 if normalise else 0))) +"
+                        " (0.0 + estimate.part134_looped_2 + estimate.part133_looped_2) +"
+                        " (0.0 + estimate.part144_looped_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part99_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_looped_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 6 + (2 if want_dk else 0) +"
+                        " estimate.part145_looped_2 + (1 if normalise else 0)) + estimate.part18_looped_2 *"
+                        " estimate.part19_looped_2 * ((16 if normalise else 0) + 4 +"
+                        " (3 if want_dq and normalise else 0) + estimate.part145_looped_2)) +"
+                        " (0.0 + estimate.part133_looped_2 + estimate.part134_looped_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part149_looped_2)) +"
+                        " (0.0 if min(estimate.part149_looped_2, estimate.part131_looped_2) == 0"
+                        " else estimate.part132_looped_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_looped_2, estimate.part153_looped_2)) +"
+                        " (0.0 if min(estimate.part153_looped_2, estimate.part131_looped_2) == 0"
+                        " else estimate.part132_looped_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (estimate.part136_looped_2 + estimate.part155_looped_2 + estimate.part155_looped_2 +"
+                        " estimate.part155_looped_2 + estimate.part144_looped_2 + estimate.part155_looped_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_looped_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " estimate.part122_looped_2 * (fitted.nest_issue * float(estimate.part22_looped_2 * 8) +"
+                        " (0.0 + estimate.part133_looped_2 + estimate.part134_looped_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part124_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part60_looped_2 * ((7 if want_dg else 0) + 2) +"
+                        " estimate.part62_looped_2 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60_looped_2, estimate.part59_looped_2))"
+                        " + (0.0 if min(estimate.part59_looped_2, estimate.part156_looped_2) =="
+                        " estimate.part15_looped_2 else estimate.part157_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62_looped_2, estimate.part61_looped_2)) +"
+                        " (0.0 if min(estimate.part61_looped_2, estimate.part158_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part159_looped_2)) / 1.0 + estimate.part160_looped_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60_looped_2, estimate.part65_looped_2)) +"
+                        " (0.0 if min(estimate.part65_looped_2, estimate.part156_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part157_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part78_looped_2 > 1"
+                        " else 0.0))) + estimate.part122_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part22_looped_2 *"
+                        " (3 + (1 if normalise else 0) + (1 if want_dg else 0) + (1 if want_dg and normalise else 0)))"
+                        " + (0.0 + estimate.part133_looped_2 + estimate.part134_looped_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part127_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part62_looped_2 * 7) +"
+                        " (0.0 + estimate.part160_looped_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62_looped_2, estimate.part66_looped_2)) +"
+                        " (0.0 if min(estimate.part66_looped_2, estimate.part158_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part159_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62_looped_2, estimate.part67_looped_2)) +"
+                        " (0.0 if min(estimate.part67_looped_2, estimate.part158_looped_2) == estimate.part15_looped_2"
+                        " else estimate.part159_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part78_looped_2 > 1"
+                        " else 0.0))) + float(estimate.part121_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part68_looped_2 * estimate.part19_looped_2 *"
+                        " ((9 if want_dg else 0) + 2) + estimate.part18_looped_2 * estimate.part19_looped_2 *"
+                        " ((16 if normalise else 0) + 2)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68_looped_2 * estimate.part19_looped_2,"
+                        " max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.h_looped_2)))) +"
+                        " (0.0 if min(max(estimate.part57_looped_2, min(estimate.part58_looped_2, tile.h_looped_2)),"
+                        " estimate.part161_looped_2) == 0 else estimate.part162_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part68_looped_2 * estimate.part19_looped_2,"
+                        " max(estimate.part54_looped_2, min(estimate.part55_looped_2, tile.h_looped_2)))) +"
+                        " (0.0 if min(max(estimate.part54_looped_2, min(estimate.part55_looped_2, tile.h_looped_2)),"
+                        " estimate.part161_looped_2) == 0 else estimate.part162_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part68_looped_2 * estimate.part19_looped_2,"
+                        " estimate.part165_looped_2)) + (0.0"
+                        " if min(estimate.part165_looped_2, estimate.part161_looped_2) == 0"
+                        " else estimate.part162_looped_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part68_looped_2 * estimate.part19_looped_2,"
+                        " estimate.part168_looped_2)) + (0.0"
+                        " if min(estimate.part168_looped_2, estimate.part161_looped_2) == 0"
+                        " else estimate.part162_looped_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part155_looped_2 + estimate.part155_looped_2 +"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part169_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part26_looped_2 * estimate.part16_looped_2 >"
+                        " estimate.part169_looped_2 else 0.0)) * 1.0 +"
+                        " float(estimate.part68_looped_2 * estimate.part19_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_2, estimate.part15_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part26_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_2, estimate.part15_looped_2)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(R, tile.h_looped_2)) *"
+                        " (fitted.nest_issue * float(estimate.part68_looped_2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part18_looped_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part171_looped_2",
+                    (
+                        "float(cdiv(estimate.part88_looped_2, gpu.sms) * config.warps_looped_2 * gpu.warp_size) *"
+                        " estimate.part170_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part172_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part88_looped_2, gpu.sms)) / estimate.part87_looped_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part173_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part174_looped_2", "float(estimate.part103_looped_2) * (2.0 / estimate.part173_looped_2)"),
+                (
+                    "estimate.part175_looped_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part78_looped_2 - 1)))",
+                ),
+                (
+                    "estimate.part176_looped_2",
+                    (
+                        "0.0 + estimate.part100_looped_2 * (2.0 / estimate.part173_looped_2) +"
+                        " estimate.part174_looped_2 + estimate.part104_looped_2 * (2.0 / estimate.part173_looped_2) +"
+                        " float(estimate.part107_looped_2) * estimate.part175_looped_2 + estimate.part100_looped_2 *"
+                        " (2.0 / estimate.part173_looped_2) + estimate.part120_looped_2 * estimate.part175_looped_2 +"
+                        " estimate.part174_looped_2 + estimate.part104_looped_2 * (2.0 / estimate.part173_looped_2) +"
+                        " float(estimate.part99_looped_2) * (2.0 / estimate.part173_looped_2) +"
+                        " float(cdiv(D, tile.d_looped_2)) * (0.0 / estimate.part173_looped_2) +"
+                        " estimate.part122_looped_2 * (2.0 / estimate.part173_looped_2) +"
+                        " float(estimate.part124_looped_2) * estimate.part175_looped_2 + estimate.part122_looped_2 *"
+                        " (2.0 / estimate.part173_looped_2) + estimate.part127_looped_2 * estimate.part175_looped_2 +"
+                        " float(estimate.part121_looped_2) * (2.0 / estimate.part173_looped_2) +"
+                        " float(cdiv(R, tile.h_looped_2)) * (0.0 / estimate.part173_looped_2) + 1.0 *"
+                        " (0.0 / estimate.part173_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part177_looped_2",
+                    "0.0 + log2(float(min(tile.r_looped_2, estimate.part17_looped_2))) * 1.0",
+                ),
+                (
+                    "estimate.part178_looped_2",
+                    "log2(float(estimate.part26_looped_2 * min(tile.r_looped_2, estimate.part17_looped_2))) * 1.0",
+                ),
+                ("estimate.part179_looped_2", "float(estimate.part88_looped_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -14104,12 +23361,18 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
                 "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
+                "config.variant_2 != 'segments' or config.warps_segments_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_segments_2 == 'none'",
                 "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
                 "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
                 "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_looped_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_looped_2 == 'none'",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
                 "config.warps_1 * gpu.warp_size <= 1024",
@@ -14133,10 +23396,32 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.e_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.e_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.e_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.r_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens' or tile.r_2 <= next_power_of_2(R)",
@@ -14153,7 +23438,71 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.e_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.e_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'tokens' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'segments' or tile.e_segments_2 <= next_power_of_2(E)",
+                "config.variant_2 != 'segments' or tile.b_segments_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'segments' or tile.d_segments_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'segments' or tile.h_segments_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'segments' or tile.r_segments_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'segments' or tile.g2_segments_2 <= next_power_of_2(G)",
+                "config.variant_2 != 'segments' or tile.t_segments_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'segments' or"
+                    " min(64, next_power_of_2(E) * next_power_of_2(B) * next_power_of_2(D) * next_power_of_2(R) *"
+                    " next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(N)) <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or config.warps_segments_2 == 1"
+                    " or 2 * config.warps_segments_2 * gpu.warp_size <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_segments_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'segments' or config.cache_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.e_2 == 1",
+                "config.variant_2 != 'segments' or tile.e_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'segments' or tile.d_2 == 1",
+                "config.variant_2 != 'segments' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.r_2 == 1",
+                "config.variant_2 != 'segments' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_2 == 1",
+                "config.variant_2 != 'segments' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_2 == 1",
+                "config.variant_2 != 'segments' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'segments' or tile.h_2 == 1",
+                "config.variant_2 != 'segments' or split.t_2 == 1",
+                "config.variant_2 != 'segments' or split.t_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'segments' or config.warps_2 == 1",
+                "config.variant_2 != 'segments' or config.stages_2 == 1",
+                "config.variant_2 != 'segments' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'segments' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'split' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'split' or tile.r_2 <= next_power_of_2(R)",
@@ -14171,6 +23520,28 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
                 ),
                 "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.e_segments_2 == 1",
+                "config.variant_2 != 'split' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'split' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'split' or tile.e_looped_2 == 1",
+                "config.variant_2 != 'split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'split' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'split' or split.t_looped_2 == 1",
+                "config.variant_2 != 'split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'split' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'split' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'row' or tile.g2_2 <= next_power_of_2(G)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -14184,9 +23555,73 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.e_2 == 1",
+                "config.variant_2 != 'row' or tile.e_segments_2 == 1",
+                "config.variant_2 != 'row' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'row' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'row' or tile.e_looped_2 == 1",
+                "config.variant_2 != 'row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'row' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.d_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.r_2 == 1",
+                "config.variant_2 != 'row' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.h_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.r_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'row' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.h_2 == 1",
+                "config.variant_2 != 'row' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'row' or split.t_looped_2 == 1",
+                "config.variant_2 != 'row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'row' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_segments_2 == 'none'",
+                "config.variant_2 != 'row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.e_looped_2 <= next_power_of_2(E)",
+                "config.variant_2 != 'looped' or tile.d_looped_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'looped' or tile.h_looped_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'looped' or tile.r_looped_2 <= next_power_of_2(R)",
+                "config.variant_2 != 'looped' or tile.g2_looped_2 <= next_power_of_2(G)",
+                "config.variant_2 != 'looped' or tile.t_looped_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
+                    " next_power_of_2(R) * next_power_of_2(R) * next_power_of_2(G) * next_power_of_2(N)) <="
+                    " launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or split.t_looped_2 <= next_power_of_2(cdiv(N, tile.t_looped_2))",
+                (
+                    "config.variant_2 != 'looped' or config.warps_looped_2 == 1"
+                    " or 2 * config.warps_looped_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_looped_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'looped' or config.cache_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.e_2 == 1",
+                "config.variant_2 != 'looped' or tile.e_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_segments_2 == 'default'",
+                "config.variant_2 != 'looped' or tile.d_2 == 1",
+                "config.variant_2 != 'looped' or tile.b_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.r_2 == 1",
+                "config.variant_2 != 'looped' or tile.d_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.r_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_2 == 1",
+                "config.variant_2 != 'looped' or tile.g2_segments_2 == 1",
+                "config.variant_2 != 'looped' or tile.h_2 == 1",
+                "config.variant_2 != 'looped' or split.t_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.warps_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or config.warps_segments_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_segments_2 == 'none'",
             ),
             scratch=(
                 runtime.Tensor("readout_7", "f32", ("N", "G * R", "D"), role="scratch"),
@@ -14296,9 +23731,10 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
+                        "want_dk",
                         "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -14366,7 +23802,9 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap_2",
+                        "want_dg",
                         "cdiv(next_power_of_2(E), 16)",
+                        "want_dbeta",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
                         "want_dg",
@@ -14401,6 +23839,8 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "config.overlap_2",
                         "tile.d_2",
+                        "want_dk",
+                        "normalise",
                         "tile.r_2",
                         "config.stages_2",
                         "tile.e_2",
@@ -14417,7 +23857,6 @@ DESCRIPTION = runtime.Description(
                             " < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
-                        "normalise",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dq",
                         "dtype(T)",
@@ -14452,6 +23891,7 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "tile.h_2",
                         "config.overlap_2",
+                        "want_dg",
                         "tile.d_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "config.stages_2",
@@ -14471,6 +23911,59 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "want_dg",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_segments_segments_2",
+                    programs=(
+                        "tiles(G, tile.g2_segments_2) * tiles(B, tile.b_segments_2)"
+                        " if config.variant_2 == 'segments' and (want_dq or want_dk or want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_segments_2",
+                    pdl="config.overlap_segments_2 != 'none' and config.overlap_segments_2 != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "readout_7", "ds_steps",
+                        "readout_8", "dchange_2", "s_steps",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(B, tile.b_segments_2)",
+                        "G",
+                        "D",
+                        "R",
+                        "E",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.g2_segments_2",
+                        "tile.b_segments_2",
+                        (
+                            "gcd(16, B, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " if gcd(16, B, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
+                        ),
+                        "divides(tile.b_segments_2, B)",
+                        "config.overlap_segments_2",
+                        "tile.d_segments_2",
+                        "tile.t_segments_2",
+                        "tile.r_segments_2",
+                        "config.stages_segments_2",
+                        "tile.e_segments_2",
+                        "divides(tile.e_segments_2, E)",
+                        "normalise",
+                        "want_dq",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_segments_2 == 'bypass' else ''",
+                        "want_dk",
+                        "tile.h_segments_2",
+                        "'' if config.cache_segments_2 == 'default' else 'evict_first'",
+                        "want_dg",
                         "want_dbeta",
                         "dtype(U)",
                     ),
@@ -14501,10 +23994,10 @@ DESCRIPTION = runtime.Description(
                         "tile.g2_2",
                         "config.overlap_2",
                         "tile.d_2",
+                        "config.stages_2",
                         "tile.t_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.r_2",
-                        "config.stages_2",
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
@@ -14649,6 +24142,61 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_looped_2",
+                    programs=(
+                        "tiles(G, tile.g2_looped_2) * tiles(B, 1) * tiles(split.t_looped_2, 1)"
+                        " if config.variant_2 == 'looped' and (want_dq or want_dk or want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_looped_2",
+                    pdl="config.overlap_looped_2 != 'none' and config.overlap_looped_2 != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "readout_7", "ds_steps",
+                        "readout_8", "dchange_2", "s_steps",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_looped_2, 1)",
+                        "tiles(B, 1)",
+                        "G",
+                        "D",
+                        "R",
+                        "E",
+                        "N",
+                        "split.t_looped_2",
+                        "dtype(call.int)",
+                        "tile.g2_looped_2",
+                        "config.overlap_looped_2",
+                        "tile.d_looped_2",
+                        "config.stages_looped_2",
+                        "tile.t_looped_2",
+                        "tile.r_looped_2",
+                        "tile.e_looped_2",
+                        (
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                            " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                            " and E > 0 and E % 2 == 1 else"
+                            " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                            " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
+                        ),
+                        "divides(tile.e_looped_2, E)",
+                        "normalise",
+                        "want_dq",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_looped_2 == 'bypass' else ''",
+                        "want_dk",
+                        "tile.h_looped_2",
+                        "'' if config.cache_looped_2 == 'default' else 'evict_first'",
                         "want_dg",
                         "want_dbeta",
                         "dtype(U)",

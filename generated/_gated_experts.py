@@ -306,52 +306,66 @@ def gated_experts_product_merge(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "n_tiles", "M"])
 def gated_experts_hopper(
-    x_ptr, w_ptr, starts_ptr, pair_ptr, y_ptr, partial_ptr,
+    x_ptr, w_ptr, starts_ptr, pair_ptr, y_ptr, tile_counter_ptr, partial_ptr,
     x_stride_0, x_stride_1,
     w_stride_0, w_stride_1, w_stride_2,
-    starts_stride_0, pair_stride_0, y_stride_0, y_stride_1,
+    starts_stride_0, pair_stride_0, y_stride_0, y_stride_1, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, E, P, splits, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, BLOCK_P: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr,
-    SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_P: tl.constexpr, PINGPONG: tl.constexpr,
+    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
+    choices: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, act: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, False)
-    ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, True, True, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    w_tiles_2 = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, False, JOINED and SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + w_tiles_2 + x_tiles, STAGES, True, True, 1 if PINGPONG else 2)
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 gated_experts_hopper_producer,
                 (
-                    ring, x_tiles, x_ptr, starts_ptr, pair_ptr, x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
-                    K, E, P, splits, n_tiles, M, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP,
-                    PARTS, MAIN, REST, W_TRANSPOSED, T, EVEN_K, choices, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                    ring, w_tiles, w_tiles_2, x_tiles, queue, x_ptr, starts_ptr, pair_ptr, tile_counter_ptr, x_stride_0,
+                    x_stride_1, starts_stride_0, pair_stride_0, K, E, P, splits, n_tiles, M, E_LANES, INT, BLOCK_P,
+                    SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, T,
+                    EVEN_K, choices, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+                    w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
                 gated_experts_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, w_tiles_2, starts_ptr, y_ptr, partial_ptr, starts_stride_0, y_stride_0,
-                    y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, E, P,
-                    splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_N, ALIGN, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, PIECES, EVEN_N, T, act
+                    0, ring, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K,
+                    N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K,
+                    STACKED, UNROLL, W_TRANSPOSED, JOINED, T, act
                 )
             ),
             (
                 gated_experts_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, w_tiles_2, starts_ptr, y_ptr, partial_ptr, starts_stride_0, y_stride_0,
-                    y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, E, P,
-                    splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_N, ALIGN, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, PIECES, EVEN_N, T, act
+                    1, ring, w_tiles, x_tiles, w_tiles_2, queue, starts_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K,
+                    N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, ALIGN, BLOCK_K,
+                    STACKED, UNROLL, W_TRANSPOSED, JOINED, T, act
                 )
             ),
         ],
@@ -362,15 +376,15 @@ def gated_experts_hopper(
 
 @gluon.jit
 def gated_experts_hopper_producer(
-    ring, x_tiles,
-    x_ptr, starts_ptr, pair_ptr,
+    ring, w_tiles, w_tiles_2, x_tiles, queue,
+    x_ptr, starts_ptr, pair_ptr, tile_counter_ptr,
     x_stride_0, x_stride_1, starts_stride_0, pair_stride_0,
     K, E, P, splits, n_tiles, M,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, T: tl.constexpr, EVEN_K: tl.constexpr,
-    choices: tl.constexpr,
-    w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    T: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -387,15 +401,19 @@ def gated_experts_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        value_term = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
-        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        k_hi = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, k_hi, split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
         p = p_start + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_K, T), INT)
         starts_next_index = e + 1
         starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
@@ -406,14 +424,21 @@ def gated_experts_hopper_producer(
         # let row = x[pair[p] // choices, k]
         pair = tl.load(pair_ptr + p * pair_stride_0, p_mask, other=0).to(INT)
         x_index = kl.floor_div(pair, choices)
-        for k_tile in range(k_first, k_end, BLOCK_K):
+        for k_tile in range(k_first, k_hi, BLOCK_K):
             w_at = hopper.part_coordinates(
-                (e,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (e,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts_2 = hopper.parts_in_slot(
+                ring, step, w_tiles_2, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (w_desc, w_rest_desc)[:1 if SWAP else PARTS] + (w_desc_2, w_rest_desc_2)[:1 if SWAP else PARTS],
-                w_at + w_at
+                (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:1 if SWAP else PARTS],
+                w_at + w_at, w_parts + w_parts_2
             )
             k = k_tile + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
             k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
@@ -422,26 +447,48 @@ def gated_experts_hopper_producer(
             hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def gated_experts_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, w_tiles_2,
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, w_tiles_2, queue,
     starts_ptr, y_ptr, partial_ptr,
     starts_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, E, P, splits, n_tiles,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_N: tl.constexpr,
-    T: tl.constexpr, act: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    act: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -460,28 +507,33 @@ def gated_experts_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        value_term = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
-        k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
+        k_hi = tl.where(e < E, kl.multiple_of(K, ALIGN), 0)
+        k_first, k_end = kl.split_k_range(0, k_hi, split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next_index = e + 1
         starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
         starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
         p_hi = tl.where(e < E, starts_next, P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < p_hi:
+        rows_left = hopper.uniform(p_hi - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # y[p, n] = act(sum(k: row * w[e, n, k])) * sum(k: row * w[e, N + n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
                     hopper.wait_full(ring, step, False)
                     for chunk in tl.static_range(COUNT):
@@ -496,10 +548,22 @@ def gated_experts_hopper_consumer(
                             else:
                                 a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, False)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    False
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                             if SWAP:
@@ -509,10 +573,22 @@ def gated_experts_hopper_consumer(
                             else:
                                 a = hopper.first_operand(ring, number, x_tiles, (HALF * STACKED + stack) * 64, False)
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, False)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    False
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles_2,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
@@ -520,12 +596,12 @@ def gated_experts_hopper_consumer(
                 total_acc_2 = hopper.finished(total_acc_2, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -538,21 +614,19 @@ def gated_experts_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_offset = p_out * partial_stride_2
                         partial_offset_2 = n_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = p_out_mask & n_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -561,17 +635,14 @@ def gated_experts_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                     else:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -586,7 +657,7 @@ def gated_experts_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_moved = hopper.lanes(
@@ -594,18 +665,14 @@ def gated_experts_hopper_consumer(
                             INT
                         )
                         n_moved = first_column + n_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
                         total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
                         y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         y = tl.where(e < E, (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2, 0.0)
                         p_moved_mask = p_moved < p_hi
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
 
                         # y[p, n] = act(sum(k: row * w[e, n, k])) * sum(k: row * w[e, N + n, k])
                         y_ptrs = y_ptr + p_moved * y_stride_0 + n_moved * y_stride_1
@@ -615,13 +682,15 @@ def gated_experts_hopper_consumer(
                             y_mask
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_K)
         else:
-            for k_tile_2 in range(k_first, k_end, BLOCK_K):
+            for k_tile_2 in range(k_first, k_hi, BLOCK_K):
                 hopper.wait_full(ring, step, False)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -825,7 +894,7 @@ def gated_experts_check(
 def gated_experts_check_2(
     starts_ptr, pair_ptr,
     starts_stride_0, pair_stride_0,
-    P, E, M,
+    N, K, P, E, M,
     INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
     FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr, choices: tl.constexpr,
 ):
@@ -835,9 +904,11 @@ def gated_experts_check_2(
     p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
-            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
-            kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
+            if (0 < N) & (0 < K):
+                kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            if (0 < N) & (0 < K):
+                p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+                kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
     kl.pdl_wait(OVERLAP)
     starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
     starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
@@ -851,4 +922,4 @@ def gated_experts_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="8b15957eff9d")
+KERNEL = runtime.Kernel(gated_experts, DESCRIPTION, digest="0ea93a8d0861")

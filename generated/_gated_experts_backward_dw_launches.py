@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dw",
-    digest="6a3c6b3235d1",
+    digest="deca0ca9dcc5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -734,13 +734,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -754,19 +754,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -779,19 +779,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2183,7 +2183,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="b5b079c811dc",
+            digest="d9f7c1771dd0",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and bytes_of(T) == 2 and aligned.dy_staged and stride1.dy_staged == 1"
@@ -2200,7 +2200,7 @@ DESCRIPTION = runtime.Description(
                 " and aligned.dy_staged_2 and stride1.dy_staged_2 == 1"
                 " and stride2.dy_staged_2 % (16 // bytes_of(T)) == 0"
             ),
-            preferred="N > 64",
+            preferred="N > 64 and not (cdiv(P, max(E, 1)) * bytes_of(T) <= 512 and E * N * K <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "variant_1",
@@ -2211,13 +2211,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2231,19 +2231,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2256,19 +2256,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2379,7 +2379,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
@@ -2388,71 +2388,177 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.n == 128 or tile.n == 256)"
-                        " else min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.n > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(256, 128 if tile.n > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -2460,7 +2566,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.p",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.n if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -2482,7 +2588,7 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("grid", ("persistent", "paired", "dynamic"), "'persistent'"),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -2491,12 +2597,14 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
                         " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5)"
-                        " else 2 if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5,"
+                        " launch.steps + 1) else 2 if (hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                        " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5,"
+                        " launch.steps + 1) else 4, max(hopper.main //"
+                        " (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3009,8 +3117,37 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "E * tiles(N, tile.n) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.p)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                ("hopper.is_joined", "False"),
                 (
                     "hopper.is_eager",
                     (
@@ -3050,8 +3187,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
                         " float(tile.p * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
@@ -3087,8 +3228,27 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -3104,34 +3264,37 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
                         " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
-                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
-                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.p > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -3147,7 +3310,67 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
                         " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.p > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.p > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride2.dw % 16 == 0 or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0"
+                        " and stride1.dw % 16 == 0) else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride3.dw % 16 == 0 and stride2.dw % 16 == 0"
+                        " or stride2.dw == 1 and N % 16 == 0 and stride3.dw % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float((bytes_of(T) + bytes_of(T)) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.p), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -3162,28 +3385,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "P + M + E"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + K"),
@@ -3195,6 +3420,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 176)",
                 (
@@ -3204,16 +3430,19 @@ DESCRIPTION = runtime.Description(
                 "tile.p * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                    "((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) * bytes_of(T) >= 32"
                 ),
                 (
-                    "((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                    "((tile.k if launch.swap else tile.n) if launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
+                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 "(0 if not launch.swap else hopper.rest) == 0",
                 "(0 if launch.swap else hopper.rest) == 0",
@@ -3292,6 +3521,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="x",
                 ),
                 runtime.Tensor("partial", "f32", ("2", "split.p", "E", "N", "K"), role="scratch", exists="split.p > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -3328,6 +3565,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "pair"),
                     scalars=(),
                     values=(
+                        "N",
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -3565,7 +3804,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "partial"),
+                    tensors=(
+                        "x_aligned", "starts", "pair", "dw", "dy_staged", "dy_staged_2", "tile_counter", "partial",
+                    ),
                     scalars=(),
                     values=(
                         "N",
@@ -3582,13 +3823,17 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.p",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.p > 1 else config.overlap",
                         "96 if launch.resident > 1 else 216",
-                        "dtype(call.int)",
                         "split.p > 1",
                         "config.group",
                         (
@@ -3598,10 +3843,10 @@ DESCRIPTION = runtime.Description(
                         "choices",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -3670,6 +3915,72 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="N * stride2.dw",
                         ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(E, stride3.dw, bytes.dw) and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.p == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(E, stride3.dw, bytes.dw)"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("E", "N", "K"),
+                            strides=("stride3.dw", "stride2.dw", "stride1.dw"),
+                            block=(
+                                "1",
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -3724,11 +4035,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
-                            " (tile.n * tile.k)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k)))"
                         ),
                     ),
                 ),
@@ -3750,7 +4061,7 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k > 16384 *"
-                        " gpu.sms or cdiv(cdiv(P, max(E, 1)), tile.p) > 2)"
+                        " gpu.sms or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
                         " and E * cdiv(N, tile.n) * cdiv(K, tile.k) * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -3761,251 +4072,251 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0 * bytes_of(T)) + float(estimate.part0 * 4)"
                 " + float(estimate.part0 * 4) + estimate.part1 + float(P * 4) +"
                 " (0.0 + float(min(E * N * K + E * N * K, E * 2 * N * K) * bytes_of(T)))) / rate.memory,"
-                " estimate.part30, estimate.part42,"
-                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part19)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part41 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
-                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part42 + estimate.part45))"
+                " estimate.part29, estimate.part41,"
+                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part18)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part40 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28) +"
+                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part29 + estimate.part41 + estimate.part44))"
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
                 ("estimate.part0", "min(N * P, P * N)"),
                 ("estimate.part1", "float(min(K * P, M * K) * bytes_of(T))"),
                 ("estimate.part2", "tiles(E, 1) * tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("estimate.part3", "cdiv(cdiv(P, max(E, 1)), tile.p)"),
+                ("estimate.part3", "cdiv(P, max(E + 1 - 1, 1))"),
                 ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part5", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part6", "float(estimate.part5) / float(cdiv(estimate.part5, tile.p))"),
-                ("estimate.part7", "1.0 * estimate.part4 * estimate.part6 * float(bytes_of(T))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part6 * 4.0"),
+                ("estimate.part5", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * 4.0"),
                 (
-                    "estimate.part9",
+                    "estimate.part8",
                     "fitted.nest_l1_hit if float(estimate.part0 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
                 ),
-                ("estimate.part10", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part11", "1.0 * estimate.part10 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part9", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part10", "1.0 * estimate.part9 * estimate.part5 * float(bytes_of(T))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "1.0 * estimate.part10 * estimate.part4 * float(bytes_of(T)) *"
+                        "1.0 * estimate.part9 * estimate.part4 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dw == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part4 if estimate.part10 >= float(stride2.dw) else 1.0)"
+                        " estimate.part9 * (estimate.part4 if estimate.part9 >= float(stride2.dw) else 1.0)"
                         " if stride1.dw == 1 else 1.0) * float(bytes_of(T))))"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     "gcd(16, N, K, stride2.dy, stride2.saved_z_2, stride2.saved_z, stride2.x, stride3.dw, stride2.dw)",
                 ),
-                ("estimate.part14", "max(estimate.part13 if estimate.part13 < 16 else 1, 1)"),
+                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
                 (
-                    "estimate.part15",
+                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part14 if gcd(16, stride1.dy) < 16"
+                        "max(min(min(estimate.part13 if gcd(16, stride1.dy) < 16"
                         " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part14 if gcd(16, stride2.dy, N) < 16"
+                        " min(min(estimate.part13 if gcd(16, stride2.dy, N) < 16"
                         " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "max(min(estimate.part15, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part15",
+                    "max(min(estimate.part14, tile.p * tile.n * tile.k // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part17", "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part16)))"),
+                ("estimate.part16", "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part15)))"),
+                (
+                    "estimate.part17",
+                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.k)))",
+                ),
                 (
                     "estimate.part18",
-                    "cdiv(tile.n, min(tile.n, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.k)))",
+                    "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.n * tile.k))",
                 ),
+                ("estimate.part19", "float(estimate.part17 * cdiv(tile.p, estimate.part18))"),
                 (
-                    "estimate.part19",
-                    "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.n * tile.k))",
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z_2) < 16"
+                        " else gcd(16, stride1.saved_z_2), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p),"
+                        " min(min(estimate.part13 if gcd(16, stride2.saved_z_2, N) < 16"
+                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n))"
+                    ),
                 ),
-                ("estimate.part20", "float(estimate.part18 * cdiv(tile.p, estimate.part19))"),
                 (
                     "estimate.part21",
                     (
-                        "max(min(min(estimate.part14 if gcd(16, stride1.saved_z_2) < 16"
-                        " else gcd(16, stride1.saved_z_2), 16, 4) if stride2.saved_z_2 == 1 else 1, tile.p),"
-                        " min(min(estimate.part14 if gcd(16, stride2.saved_z_2, N) < 16"
-                        " else gcd(16, stride2.saved_z_2, N), 16, 4) if stride1.saved_z_2 == 1 else 1, tile.n))"
+                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_z) < 16"
+                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
+                        " min(min(estimate.part13 if gcd(16, stride2.saved_z, N) < 16"
+                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "max(min(min(estimate.part14 if gcd(16, stride1.saved_z) < 16"
-                        " else gcd(16, stride1.saved_z), 16, 4) if stride2.saved_z == 1 else 1, tile.p),"
-                        " min(min(estimate.part14 if gcd(16, stride2.saved_z, N) < 16"
-                        " else gcd(16, stride2.saved_z, N), 16, 4) if stride1.saved_z == 1 else 1, tile.n))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "min(min(estimate.part14 if gcd(16, stride2.x, K) < 16"
+                        "min(min(estimate.part13 if gcd(16, stride2.x, K) < 16"
                         " else gcd(16, stride2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k)"
                     ),
                 ),
-                ("estimate.part24", "float(estimate.part17 * cdiv(tile.p, estimate.part19))"),
-                ("estimate.part25", "min(4 if stride1.pair == 1 else 1, tile.p)"),
-                ("estimate.part26", "estimate.part17 * estimate.part18 * cdiv(tile.p, estimate.part19)"),
+                ("estimate.part23", "float(estimate.part16 * cdiv(tile.p, estimate.part18))"),
+                ("estimate.part24", "min(4 if stride1.pair == 1 else 1, tile.p)"),
+                ("estimate.part25", "estimate.part16 * estimate.part17 * cdiv(tile.p, estimate.part18)"),
+                (
+                    "estimate.part26",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part16 * estimate.part17)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part19 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part19 + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part19 + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23 +"
+                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part18)) + float(estimate.part25 + estimate.part25) +"
+                        " fitted.nest_registers * float(max(estimate.part17 * cdiv(tile.p, estimate.part18),"
+                        " estimate.part16 * cdiv(tile.p, estimate.part18), cdiv(tile.p, estimate.part18))))"
+                    ),
+                ),
                 (
                     "estimate.part27",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17 * estimate.part18)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part20 + (float(bytes_of(T)) / 4.0 if estimate.part23 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part24 +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part19)) + float(estimate.part26 + estimate.part26) +"
-                        " fitted.nest_registers * float(max(estimate.part18 * cdiv(tile.p, estimate.part19),"
-                        " estimate.part17 * cdiv(tile.p, estimate.part19), cdiv(tile.p, estimate.part19))))"
-                    ),
+                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part29",
                     (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
+                        "(0.0 + float(cdiv(estimate.part3, tile.p)) *"
+                        " (0.0 + estimate.part6 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
                         " (fitted.nest_l1_hit if float(estimate.part0 * bytes_of(T)) <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.saved_z_2 == 1"
-                        " else 1.0), estimate.part4 * (estimate.part6"
+                        " else 1.0) / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z_2 == 1"
+                        " else 1.0), estimate.part4 * (estimate.part5"
                         " if estimate.part4 >= float(stride2.saved_z_2) else 1.0) if stride1.saved_z_2 == 1 else 1.0)"
-                        " * 4.0)) * estimate.part9 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.saved_z == 1"
-                        " else 1.0), estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.saved_z)"
-                        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * estimate.part9 / 1.0 + estimate.part11"
+                        " * 4.0)) * estimate.part8 / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_z == 1"
+                        " else 1.0), estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.saved_z)"
+                        " else 1.0) if stride1.saved_z == 1 else 1.0) * 4.0)) * estimate.part8 / 1.0 + estimate.part10"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part10 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (max(1.0, estimate.part9 if stride1.x == 1 else 1.0) * float(bytes_of(T)))) *"
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.pair == 1 else 1.0) * 4.0)) *"
+                        " * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part5 if stride1.pair == 1 else 1.0) * 4.0)) *"
                         " (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part12 + estimate.part12) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, 1)))) / fitted.nest_sm_bytes"
+                        " (0.0 + estimate.part11 + estimate.part11) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part3, tile.p), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part30", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
-                ("estimate.part32", "config.stages if estimate.part16 > 1 else 1"),
+                ("estimate.part29", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock"),
+                ("estimate.part30", "cdiv(tile.n * tile.p, config.warps * gpu.warp_size)"),
+                ("estimate.part31", "config.stages if estimate.part15 > 1 else 1"),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
-                        "estimate.part14 if gcd(16, stride3.dw, stride1.dw, N) < 16"
+                        "estimate.part13 if gcd(16, stride3.dw, stride1.dw, N) < 16"
                         " else gcd(16, stride3.dw, stride1.dw, N)"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part33",
                     (
-                        "min(min(estimate.part14 if gcd(16, stride3.dw, stride2.dw, K) < 16"
+                        "min(min(estimate.part13 if gcd(16, stride3.dw, stride2.dw, K) < 16"
                         " else gcd(16, stride3.dw, stride2.dw, K), 16, 16 // bytes_of(T)) if stride1.dw == 1"
                         " else 1, tile.k)"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part34",
                     (
-                        "max(min(min(estimate.part33, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.n),"
-                        " estimate.part34)"
+                        "max(min(min(estimate.part32, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.n),"
+                        " estimate.part33)"
                     ),
                 ),
-                ("estimate.part36", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
+                ("estimate.part35", "cdiv(tile.k * tile.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part36",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16 * estimate.part17)",
+                ),
                 (
                     "estimate.part37",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part18)",
-                ),
-                (
-                    "estimate.part38",
                     (
-                        "max(min(min(estimate.part33, gcd(16, N), 16 // bytes_of(T)) if stride2.dw == 1"
-                        " else 1, tile.n), estimate.part34)"
+                        "max(min(min(estimate.part32, gcd(16, N), 16 // bytes_of(T)) if stride2.dw == 1"
+                        " else 1, tile.n), estimate.part33)"
                     ),
                 ),
-                ("estimate.part39", "min(tile.p, cdiv(gpu.warp_size * estimate.part16, tile.n * tile.k))"),
+                ("estimate.part38", "min(tile.p, cdiv(gpu.warp_size * estimate.part15, tile.n * tile.k))"),
+                (
+                    "estimate.part39",
+                    (
+                        "float(estimate.part16 * estimate.part17) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+                        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part40",
                     (
-                        "float(estimate.part17 * estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part39 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part3, tile.p)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part18) * 21 + estimate.part25 * 6 +"
+                        " estimate.part17 * cdiv(tile.p, estimate.part18) *"
+                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
+                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (32 if act != 'silu' and act != 'gelu' else 0)) + estimate.part16 *"
+                        " cdiv(tile.p, estimate.part18)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18),"
+                        " estimate.part14)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18), estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part18),"
+                        " estimate.part21)) + (0.0 if min(estimate.part21, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16 * cdiv(tile.p, estimate.part18),"
+                        " estimate.part22)) + (0.0 if min(estimate.part22,"
+                        " cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part18), estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.p, estimate.part18))))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 5.0 if estimate.part31 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part34))"
+                        " + (0.0 if min(estimate.part34, estimate.part35) == estimate.part15 else estimate.part36)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part17, estimate.part37))"
+                        " + (0.0 if min(estimate.part37, estimate.part35) == estimate.part15 else estimate.part36)) /"
+                        " 1.0) + (0.0 + estimate.part39 + estimate.part39) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part19) * 21 + estimate.part26 * 6 +"
-                        " estimate.part18 * cdiv(tile.p, estimate.part19) *"
-                        " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
-                        " (38 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (32 if act != 'silu' and act != 'gelu' else 0)) + estimate.part17 *"
-                        " cdiv(tile.p, estimate.part19)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18 * cdiv(tile.p, estimate.part19),"
-                        " estimate.part15)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * cdiv(tile.p, estimate.part19), estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part31) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part20)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * cdiv(tile.p, estimate.part19),"
-                        " estimate.part22)) + (0.0 if min(estimate.part22, estimate.part31) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part20)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * cdiv(tile.p, estimate.part19),"
-                        " estimate.part23)) + (0.0 if min(estimate.part23,"
-                        " cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part19), estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.p, estimate.part19))))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 5.0 if estimate.part32 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part35))"
-                        " + (0.0 if min(estimate.part35, estimate.part36) == estimate.part16 else estimate.part37)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part38))"
-                        " + (0.0 if min(estimate.part38, estimate.part36) == estimate.part16 else estimate.part37)) /"
-                        " 1.0) + (0.0 + estimate.part40 + estimate.part40) + 0.0))"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
-                        " rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part31 - 1) *"
+                        " (0.0 + estimate.part6 + estimate.part7 + estimate.part7 + estimate.part10 + 1.0 *"
+                        " estimate.part5 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(E, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part32 - 1) *"
-                        " (0.0 + estimate.part7 + estimate.part8 + estimate.part8 + estimate.part11 + 1.0 *"
-                        " estimate.part6 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "0.0 + float(estimate.part3) * (3.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + 1.0 *"
+                        "0.0 + float(cdiv(estimate.part3, tile.p)) *"
+                        " (3.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part31 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part45", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

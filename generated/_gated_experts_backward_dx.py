@@ -386,62 +386,66 @@ def gated_experts_backward_dx_product_2(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
 def gated_experts_backward_dx_hopper(
-    dy_ptr, saved_z_ptr, saved_z_2_ptr, w_ptr, starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
+    dy_ptr, saved_z_ptr, saved_z_2_ptr, w_ptr, starts_ptr, pair_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr,
     dy_stride_0, dy_stride_1, saved_z_stride_0, saved_z_stride_1, saved_z_2_stride_0, saved_z_2_stride_1,
     w_stride_0, w_stride_1, w_stride_2,
-    starts_stride_0, pair_stride_0,
+    starts_stride_0, pair_stride_0, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
     SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    choices: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, choices: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """One warp group loads, and two multiply. Writes dx_total."""
-    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,), BLOCK_N, DY_TRANSPOSED)
-    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_2_TRANSPOSED)
-    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,), BLOCK_N, DY_TRANSPOSED, False)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_2_TRANSPOSED, False)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_P,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
+    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
     ring = hopper.make_operand_ring(
-        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 gated_experts_backward_dx_hopper_producer,
                 (
-                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr,
+                    tile_counter_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
                     BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST,
-                    W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                    REST_2, REST_3, W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
                 gated_experts_backward_dx_hopper_consumer,
                 (
-                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, starts_ptr, pair_ptr,
+                    0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr, pair_ptr,
                     partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K,
-                    BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED,
-                    EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, choices
+                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, DY_TRANSPOSED,
+                    SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED, choices
                 )
             ),
             (
                 gated_experts_backward_dx_hopper_consumer,
                 (
-                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, starts_ptr, pair_ptr,
+                    1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue, starts_ptr, pair_ptr,
                     partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K,
-                    BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED,
-                    EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, choices
+                    k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED, UNROLL, DY_TRANSPOSED,
+                    SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED, choices
                 )
             ),
         ],
@@ -452,15 +456,16 @@ def gated_experts_backward_dx_hopper(
 
 @gluon.jit
 def gated_experts_backward_dx_hopper_producer(
-    ring,
-    starts_ptr,
+    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue,
+    starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
     SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -476,7 +481,10 @@ def gated_experts_backward_dx_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -486,40 +494,61 @@ def gated_experts_backward_dx_hopper_producer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        k_hi = hopper.uniform(k_end)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
             dy_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), DY_TRANSPOSED)
             saved_z_2_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_2_TRANSPOSED)
             saved_z_at = hopper.part_coordinates((), p_start, k_tile, (BLOCK_P,), SAVED_Z_TRANSPOSED)
-            w_at = hopper.part_coordinates((e,), k_start, k_tile, (MAIN, REST)[:PARTS], W_TRANSPOSED)
-            hopper.tma_load(
+            w_at = hopper.part_coordinates((e,), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_P,))
+            saved_z_2_parts = hopper.parts_in_slot(ring, step, saved_z_2_tiles, (BLOCK_P,))
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_P,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            w_parts_2 = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            hopper.load_parts(
                 ring, step,
-                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc)[:PARTS]
-                + (w_desc_2, w_rest_desc_2)[:PARTS],
-                dy_at + saved_z_2_at + saved_z_at + w_at + w_at
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,)
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + w_at + w_at,
+                dy_parts + saved_z_2_parts + saved_z_parts + w_parts + w_parts_2
             )
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def gated_experts_backward_dx_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
+    CONSUMER: tl.constexpr, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, queue,
     starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
     starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
-    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
-    SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, choices: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    choices: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (64, 64, 64, 64)
+    PIECE_WIDTHS: tl.constexpr = (
+        MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+        REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, False),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, False)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -537,7 +566,10 @@ def gated_experts_backward_dx_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -547,17 +579,19 @@ def gated_experts_backward_dx_hopper_consumer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + HALF * STACKED * 64 < starts_next:
+        rows_left = hopper.uniform(starts_next - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else HALF * STACKED * 64 < rows_left:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
             # k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -619,8 +653,11 @@ def gated_experts_backward_dx_hopper_consumer(
                             else:
                                 t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
                             dy = tl.where(n_mask, t10, 0).to(T)
-                            b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1, JOINED)
                             if stack == 0 and chunk > 0:
                                 hopper.release(ring, number - 1)
                             dy = hopper.first_operand(
@@ -649,17 +686,20 @@ def gated_experts_backward_dx_hopper_consumer(
                             else:
                                 t4 = 0.5 * saved_z * t3
                             dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
-                            b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
                             total_acc_2 = hopper.multiply_into(
                                 total_acc_2, stack, dy, b, False,
-                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
                     hopper.release(ring, step + (COUNT - 1))
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = p_start + (HALF * STACKED + subtile // PARTS) * 64
                         p_out = (
@@ -667,19 +707,17 @@ def gated_experts_backward_dx_hopper_consumer(
                             + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
                         )
                         p_out_mask = p_out < starts_next
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = p_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = p_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -688,10 +726,7 @@ def gated_experts_backward_dx_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                False
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                     else:
@@ -709,20 +744,16 @@ def gated_experts_backward_dx_hopper_consumer(
                         # * w[e, n, k])
                         pair = tl.load(pair_ptr + p_moved * pair_stride_0, p_moved_mask, other=0).to(INT)
                         dx_total_index = kl.floor_div(pair, choices)
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         k_moved = hopper.lanes(
                             PIECE_WIDTHS[subtile % PARTS], 1,
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
                         dx_total = total + total_2
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
                         tl.atomic_add(
@@ -733,13 +764,15 @@ def gated_experts_backward_dx_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -1258,8 +1291,9 @@ def gated_experts_backward_dx_staged_operands_product_merge(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "k_tiles", "M"])
 def gated_experts_backward_dx_staged_operands_hopper(
-    starts_ptr, pair_ptr, partial_ptr, dx_total_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr, w_copy_2_ptr,
-    starts_stride_0, pair_stride_0,
+    starts_ptr, pair_ptr, tile_counter_ptr, partial_ptr, dx_total_ptr, dy_staged_ptr, w_copy_ptr, dy_staged_2_ptr,
+    w_copy_2_ptr,
+    starts_stride_0, pair_stride_0, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1, dy_staged_stride_0, dy_staged_stride_1,
     w_copy_stride_0, w_copy_stride_1, w_copy_stride_2,
@@ -1267,64 +1301,77 @@ def gated_experts_backward_dx_staged_operands_hopper(
     w_copy_2_stride_0, w_copy_2_stride_1, w_copy_2_stride_2,
     N, K, E, P, splits, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
-    W_COPY_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
+    HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
     choices: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, w_copy_desc, w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
-    w_copy_2_desc, w_copy_2_rest_desc,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc,
+    w_copy_rest_2_desc, w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc,
 ):
     """With dy_staged, dy_staged_2, w_copy and w_copy_2 in scratch from earlier launches, one warp group loads, and two
     multiply. Writes dx_total."""
     dy_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED,
+        JOINED and SWAP
     )
     w_copy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_TRANSPOSED,
+        JOINED and not SWAP
     )
     dy_staged_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED,
+        JOINED and SWAP
     )
     w_copy_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_COPY_2_TRANSPOSED
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_COPY_2_TRANSPOSED,
+        JOINED and not SWAP
     )
     ring = hopper.make_operand_ring(
-        dy_staged_tiles + w_copy_tiles + dy_staged_2_tiles + w_copy_2_tiles, True, False, 1 if PINGPONG else 2
+        dy_staged_tiles + w_copy_tiles + dy_staged_2_tiles + w_copy_2_tiles, STAGES, True, False, 1 if PINGPONG else 2
     )
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 gated_experts_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, starts_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, W_COPY_TRANSPOSED,
-                    DY_STAGED_2_TRANSPOSED, W_COPY_2_TRANSPOSED, dy_staged_desc, dy_staged_rest_desc, w_copy_desc,
-                    w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_copy_2_desc, w_copy_2_rest_desc
+                    ring, dy_staged_tiles, w_copy_tiles, dy_staged_2_tiles, w_copy_2_tiles, queue, starts_ptr,
+                    tile_counter_ptr, starts_stride_0, N, E, P, splits, k_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
+                    BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_STAGED_TRANSPOSED, W_COPY_TRANSPOSED,
+                    DY_STAGED_2_TRANSPOSED, W_COPY_2_TRANSPOSED, dy_staged_desc, dy_staged_rest_desc,
+                    dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc,
+                    w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+                    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc,
+                    w_copy_2_rest_3_desc
                 )
             ),
             (
                 gated_experts_backward_dx_staged_operands_hopper_consumer,
                 (
-                    0, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, starts_ptr, pair_ptr,
-                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED,
-                    W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, choices
+                    0, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue, starts_ptr,
+                    pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
+                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED,
+                    UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, W_COPY_2_TRANSPOSED,
+                    DY_STAGED_2_TRANSPOSED, choices
                 )
             ),
             (
                 gated_experts_backward_dx_staged_operands_hopper_consumer,
                 (
-                    1, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, starts_ptr, pair_ptr,
-                    partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1,
-                    partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E, P, splits,
-                    k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED,
-                    W_COPY_2_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, choices
+                    1, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue, starts_ptr,
+                    pair_ptr, partial_ptr, dx_total_ptr, starts_stride_0, pair_stride_0, partial_stride_0,
+                    partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, N, K, E,
+                    P, splits, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_K, BLOCK_N, STACKED,
+                    UNROLL, W_COPY_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, W_COPY_2_TRANSPOSED,
+                    DY_STAGED_2_TRANSPOSED, choices
                 )
             ),
         ],
@@ -1335,16 +1382,17 @@ def gated_experts_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def gated_experts_backward_dx_staged_operands_hopper_producer(
-    ring,
-    starts_ptr,
+    ring, dy_staged_tiles, w_copy_tiles, dy_staged_2_tiles, w_copy_2_tiles, queue,
+    starts_ptr, tile_counter_ptr,
     starts_stride_0,
     N, E, P, splits, k_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, w_copy_desc, w_copy_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
-    w_copy_2_desc, w_copy_2_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
+    W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, W_COPY_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_copy_desc, w_copy_rest_desc,
+    w_copy_rest_2_desc, w_copy_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc, w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -1360,7 +1408,10 @@ def gated_experts_backward_dx_staged_operands_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -1370,50 +1421,93 @@ def gated_experts_backward_dx_staged_operands_hopper_producer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_N):
+        k_hi = hopper.uniform(k_end)
+        for k_tile in range(k_first, k_hi, BLOCK_N):
             dy_staged_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_TRANSPOSED
             )
             w_copy_at = hopper.part_coordinates(
-                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_TRANSPOSED
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_TRANSPOSED
             )
             dy_staged_2_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_2_TRANSPOSED
             )
             w_copy_2_at = hopper.part_coordinates(
-                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_COPY_2_TRANSPOSED
+                (e,), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_COPY_2_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_staged_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_copy_parts = hopper.parts_in_slot(
+                ring, step, w_copy_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            dy_staged_2_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_2_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_copy_2_parts = hopper.parts_in_slot(
+                ring, step, w_copy_2_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_copy_desc, w_copy_rest_desc)[:1 if SWAP else PARTS]
-                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_copy_2_desc, w_copy_2_rest_desc)[:1 if SWAP else PARTS],
-                dy_staged_at + w_copy_at + dy_staged_2_at + w_copy_2_at
+                (
+                    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (w_copy_desc, w_copy_rest_desc, w_copy_rest_2_desc, w_copy_rest_3_desc)[:1 if SWAP else PARTS]
+                + (
+                    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (
+                    w_copy_2_desc, w_copy_2_rest_desc, w_copy_2_rest_2_desc, w_copy_2_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                dy_staged_at + w_copy_at + dy_staged_2_at + w_copy_2_at,
+                dy_staged_parts + w_copy_parts + dy_staged_2_parts + w_copy_2_parts
             )
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def gated_experts_backward_dx_staged_operands_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles,
+    CONSUMER: tl.constexpr, ring, w_copy_tiles, dy_staged_tiles, w_copy_2_tiles, dy_staged_2_tiles, queue,
     starts_ptr, pair_ptr, partial_ptr, dx_total_ptr,
     starts_stride_0, pair_stride_0, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     dx_total_stride_0, dx_total_stride_1,
     N, K, E, P, splits, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    W_COPY_2_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    choices: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, W_COPY_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    W_COPY_2_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, choices: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -1431,7 +1525,10 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * k_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, k_tile = kl.grouped_order(tile, p_tiles, k_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -1441,17 +1538,19 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
         p_start = starts + p_tile * BLOCK_P
         k_start = k_tile * BLOCK_K
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < starts_next:
+        rows_left = hopper.uniform(starts_next - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dx[pair[p] // choices, k] += sum(n < N: T(dy[p, n] * t4) * w[e, N + n, k]) + sum(n < N: T(t10) * w[e, n,
             # k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -1468,10 +1567,22 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                                     ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_copy_tiles, W_COPY_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_copy_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_COPY_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                             if SWAP:
@@ -1484,10 +1595,22 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                                     DY_STAGED_2_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_2_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_2_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_copy_2_tiles, W_COPY_2_TRANSPOSED)
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_copy_2_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_COPY_2_TRANSPOSED
+                                )
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
@@ -1495,12 +1618,12 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                 total_acc_2 = hopper.finished(total_acc_2, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1513,21 +1636,19 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = p_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = p_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -1536,17 +1657,14 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                     else:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1567,7 +1685,7 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -1575,14 +1693,10 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         dx_total = total + total_2
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
                         dx_total_ptrs = dx_total_ptr + dx_total_index * dx_total_stride_0 + k_moved * dx_total_stride_1
                         dx_total_mask = p_moved_mask & k_moved_mask & (dx_total_index >= 0) & (dx_total_index < M)
                         tl.atomic_add(
@@ -1593,13 +1707,15 @@ def gated_experts_backward_dx_staged_operands_hopper_consumer(
                             dx_total_mask, sem="relaxed"
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_N)
         else:
-            for k_tile_3 in range(k_first, k_end, BLOCK_N):
+            for k_tile_3 in range(k_first, k_hi, BLOCK_N):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -1863,7 +1979,7 @@ def gated_experts_backward_dx_check(
 def gated_experts_backward_dx_check_2(
     starts_ptr, pair_ptr,
     starts_stride_0, pair_stride_0,
-    P, E, M,
+    K, P, E, M,
     INT: tl.constexpr, BLOCK_P: tl.constexpr, ALIGN: tl.constexpr, EVEN_P: tl.constexpr, OVERLAP: tl.constexpr,
     FIRST_WAVE: tl.constexpr, P_SECTORS: tl.constexpr, HAS_CHECK: tl.constexpr, choices: tl.constexpr,
 ):
@@ -1873,9 +1989,11 @@ def gated_experts_backward_dx_check_2(
     p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
-            p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
-            kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
+            if 0 < K:
+                kl.prefetch(starts_ptr + E * starts_stride_0, pid_p == 0)
+            if 0 < K:
+                p_sector = pid_p * BLOCK_P + tl.arange(0, P_SECTORS).to(INT) * 16
+                kl.prefetch(pair_ptr + p_sector * pair_stride_0, p_sector < kl.multiple_of(P, ALIGN))
     kl.pdl_wait(OVERLAP)
     starts = tl.load(starts_ptr + E * starts_stride_0).to(INT)
     starts = kl.clamp_offset(starts, kl.multiple_of(P, ALIGN))
@@ -1890,4 +2008,4 @@ def gated_experts_backward_dx_check_2(
         )
 
 
-KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="9dd2e71a7888")
+KERNEL = runtime.Kernel(gated_experts_backward_dx, DESCRIPTION, digest="dab0f80ac7ac")

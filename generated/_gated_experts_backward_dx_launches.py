@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts_backward_dx",
-    digest="9dd2e71a7888",
+    digest="dab0f80ac7ac",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -60,6 +60,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1000,7 +1001,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b303957bd2d5",
+            digest="9975c78a88e4",
             applies=(
                 "choices >= 0 and gpu.capability == 90"
                 " and (bytes_of(T) == 2 or bytes_of(T) == 2 and bytes_of(T) == 1) and gpu.tma and stride2.dy != 1"
@@ -1114,7 +1115,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "max(fit(max(launch.height, 8), 128), 128)",
                     alternatives=(
                         "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
@@ -1123,36 +1124,93 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "min(128, 128 if tile.p > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "min(256, 128 if tile.p > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                         (
-                            "min(192, 128 if tile.p > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                         (
-                            "min(160, 128 if tile.p > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                         (
-                            "min(144, 128 if tile.p > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                     ),
                 ),
@@ -1160,7 +1218,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.p) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1182,7 +1240,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob(
                     "unroll",
                     (1, 2),
@@ -1199,12 +1261,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1305,8 +1367,46 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride2.dy == 1 or launch.swap and gpu.tma"
+                        " and stride2.saved_z_2 == 1 or launch.swap and gpu.tma and stride2.saved_z == 1"
+                        " or not launch.swap and gpu.tma and operands.stride1.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1355,8 +1455,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
                         " float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
@@ -1406,20 +1510,23 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
                         " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
@@ -1427,14 +1534,66 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))) +"
+                        " (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0, 0.0)) /"
+                        " estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1554,9 +1713,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
                 ("fitted.nest_launch", "964.0"),
@@ -1568,24 +1727,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
-                ("fitted.gemm_hopper_unpack", "5.25"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
+                ("fitted.gemm_hopper_unpack", "5.03"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1611,6 +1772,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1620,24 +1782,24 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.dy == 1 else tile.n) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.saved_z_2 == 1"
-                    " else tile.n) * 4 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.saved_z_2 == 1 else tile.n) * 4 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.saved_z == 1"
-                    " else tile.n) * 4 >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.saved_z == 1 else tile.n) * 4 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
                     "choices >= 0 and gpu.capability == 90"
@@ -1693,6 +1855,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="w",
                 ),
                 runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -1729,6 +1899,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "pair"),
                     scalars=(),
                     values=(
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -1799,7 +1970,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "partial", "dx_total"),
+                    tensors=(
+                        "dy", "saved_z", "saved_z_2", "w_aligned", "starts", "pair", "tile_counter", "partial",
+                        "dx_total",
+                    ),
                     scalars=(),
                     values=(
                         "N",
@@ -1818,24 +1992,28 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and stride2.saved_z == 1",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "gpu.tma and operands.stride1.w == 1",
+                        "hopper.is_joined > 0",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "tile.k",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
                         "divides(tile.n, N)",
                         "act",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "choices",
                     ),
                     descriptors=(
@@ -1939,6 +2117,38 @@ DESCRIPTION = runtime.Description(
                         ),
                         runtime.Descriptor(
                             "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
                             when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
                             shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
                             strides=(
@@ -1972,6 +2182,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
                             ),
                             offset="N * operands.stride2.w",
                         ),
@@ -2021,7 +2263,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_product",
-            digest="b7e1344674df",
+            digest="6eba876fa061",
             applies="choices >= 0 and E <= 16384",
             preferred="True",
             knobs=(
@@ -2034,13 +2276,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2054,19 +2296,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2079,19 +2321,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -2173,7 +2415,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.n_2",
+                    "tile.n_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
                     alternatives=(
@@ -2185,61 +2427,61 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     (
                         "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <="
                         " rate.l2_bytes else 'default'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
-                runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2"),
+                runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4"),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)",
+                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)",
                     alternatives=(
                         (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2, 64)"
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64)"
                             " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)"
+                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
                         ),
                         (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2, 64"
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.e_2",
+                    "tile.e_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_2 * tile.n_2))",
-                    group="_2",
+                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_4 * tile.n_4))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) * tile.e_2 * tile.k_2 *"
-                        " tile.n_2 > 16384 * gpu.sms and cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) *"
-                        " tile.e_2 * tile.k_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 *"
+                        " tile.n_4 > 16384 * gpu.sms and cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) *"
+                        " tile.e_4 * tile.k_4 * tile.n_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "tile.p",
@@ -2251,6 +2493,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -2383,7 +2626,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
                         " or not (aligned.dy_staged and stride1.dy_staged == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and N % (16 // bytes_of(T)) == 0 and stride2.dy_staged % (16 // bytes_of(T)) == 0"
                         " and aligned.w_copy and (stride1.w_copy == 1 and 0 % (16 // bytes_of(T)) == 0"
@@ -2459,15 +2702,15 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
                 " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T))"
-                " + (0.0 + estimate.part1_2 + estimate.part1_2)) / rate.memory, estimate.part21_2, estimate.part27_2,"
-                " (estimate.part28_2 * (estimate.part29_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part26_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part20_2) +"
-                " max(estimate.part28_2 * estimate.part29_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30_2) + fitted.nest_not_overlapped *"
-                " (estimate.part21_2 + estimate.part27_2 + estimate.part30_2)) +"
+                " + (0.0 + estimate.part1_4 + estimate.part1_4)) / rate.memory, estimate.part21_4, estimate.part27_4,"
+                " (estimate.part28_4 * (estimate.part29_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part26_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part20_4) +"
+                " max(estimate.part28_4 * estimate.part29_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30_4) + fitted.nest_not_overlapped *"
+                " (estimate.part21_4 + estimate.part27_4 + estimate.part30_4)) +"
                 " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped(estimate.gemm.turns * estimate.gemm.tile / rate.clock, fitted.gemm_memory *"
                 " (0.0 + estimate.part0 + estimate.part1 + estimate.part0 + estimate.part1 + 1.0 *"
@@ -2917,194 +3160,194 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_2", "tile.e_2 * tile.k_2 * tile.n_2"),
-                ("estimate.part0_2", "float(E * K * N * bytes_of(T))"),
+                ("launch.elements_4", "tile.e_4 * tile.k_4 * tile.n_4"),
+                ("estimate.part0_4", "float(E * K * N * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_2, 1.0), 0.0)"
+                        "estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_4, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)"),
-                ("estimate.part3_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
+                ("estimate.part2_4", "tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)"),
+                ("estimate.part3_4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_4))"),
                 (
-                    "estimate.part6_2",
-                    "1.0 * estimate.part3_2 * estimate.part4_2 * estimate.part5_2 * float(bytes_of(T))",
+                    "estimate.part6_4",
+                    "1.0 * estimate.part3_4 * estimate.part4_4 * estimate.part5_4 * float(bytes_of(T))",
                 ),
                 (
-                    "estimate.part7_2",
+                    "estimate.part7_4",
                     (
-                        "estimate.part6_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5_2 if stride3.w == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part5_2 if estimate.part3_2 >= float(stride3.w) else 1.0) if stride2.w == 1"
-                        " else 1.0), estimate.part4_2 * (estimate.part3_2 if estimate.part4_2 >= float(stride2.w)"
+                        "estimate.part6_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part5_4 if stride3.w == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part5_4 if estimate.part3_4 >= float(stride3.w) else 1.0) if stride2.w == 1"
+                        " else 1.0), estimate.part4_4 * (estimate.part3_4 if estimate.part4_4 >= float(stride2.w)"
                         " else 1.0) if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
                         "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
                         " stride2.w_copy_2)"
                     ),
                 ),
-                ("estimate.part9_2", "max(estimate.part8_2 if estimate.part8_2 < 16 else 1, 1)"),
+                ("estimate.part9_4", "max(estimate.part8_4 if estimate.part8_4 < 16 else 1, 1)"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "min(min(estimate.part9_2 if gcd(16, stride2.w, stride1.w, E) < 16"
+                        "min(min(estimate.part9_4 if gcd(16, stride2.w, stride1.w, E) < 16"
                         " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_2)"
+                        " else 1, tile.e_4)"
                     ),
                 ),
                 (
-                    "estimate.part11_2",
-                    "estimate.part9_2 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+                    "estimate.part11_4",
+                    "estimate.part9_4 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
                 ),
                 (
-                    "estimate.part12_2",
+                    "estimate.part12_4",
                     (
-                        "min(min(estimate.part9_2 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        "min(min(estimate.part9_4 if gcd(16, stride3.w, stride2.w, K) < 16"
                         " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_2)"
+                        " else 1, tile.k_4)"
                     ),
                 ),
                 (
-                    "estimate.part13_2",
+                    "estimate.part13_4",
                     (
-                        "max(estimate.part10_2, min(min(estimate.part11_2, 16, 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                        "max(estimate.part10_4, min(min(estimate.part11_4, 16, 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part14_4",
                     (
-                        "max(min(estimate.part13_2, tile.e_2 * tile.k_2 * tile.n_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part13_4, tile.e_4 * tile.k_4 * tile.n_4 //"
+                        " (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part14_2)))",
+                    "estimate.part15_4",
+                    "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part14_4)))",
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part16_4",
                     (
-                        "estimate.part15_2 * cdiv(tile.k_2,"
-                        " min(tile.k_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2, tile.n_2))) *"
-                        " cdiv(tile.e_2, min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2,"
-                        " tile.k_2 * tile.n_2)))"
+                        "estimate.part15_4 * cdiv(tile.k_4,"
+                        " min(tile.k_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.n_4))) *"
+                        " cdiv(tile.e_4, min(tile.e_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4,"
+                        " tile.k_4 * tile.n_4)))"
                     ),
                 ),
                 (
-                    "estimate.part17_2",
+                    "estimate.part17_4",
                     (
-                        "max(estimate.part10_2, min(min(estimate.part11_2, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                        "max(estimate.part10_4, min(min(estimate.part11_4, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
                     ),
                 ),
                 (
-                    "estimate.part18_2",
+                    "estimate.part18_4",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_2) + 0.0 + fitted.nest_registers * float(estimate.part16_2)) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part16_4) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part17_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_4) + 0.0 + fitted.nest_registers * float(estimate.part16_4)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part19_2",
-                    "min(min(estimate.part18_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part19_4",
+                    "min(min(estimate.part18_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part20_2",
+                    "estimate.part20_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_2 + estimate.part7_2 + estimate.part6_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
-                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy_2) else 1.0)"
-                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy_2) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_4 + estimate.part7_4 + estimate.part6_4 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
+                        " if stride3.w_copy == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy) else 1.0)"
+                        " if stride2.w_copy == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy) else 1.0)"
+                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_4 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
+                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy_2) else 1.0)"
+                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy_2) else 1.0)"
                         " if stride1.w_copy_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_2 - estimate.part19_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part18_4 - estimate.part19_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part21_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part20_2 / rate.clock"),
-                ("estimate.part22_2", "cdiv(tile.n_2 * tile.k_2 * tile.e_2, config.warps_2 * gpu.warp_size)"),
-                ("estimate.part23_2", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_2)"),
+                ("estimate.part21_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part20_4 / rate.clock"),
+                ("estimate.part22_4", "cdiv(tile.n_4 * tile.k_4 * tile.e_4, config.warps_4 * gpu.warp_size)"),
+                ("estimate.part23_4", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_4)"),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
                         " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+                        " if stride3.w_copy == 1 else 1, tile.e_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
                         " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+                        " if stride2.w_copy == 1 else 1, tile.k_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
                         " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_2))"
+                        " if stride1.w_copy == 1 else 1, tile.n_4))"
                     ),
                 ),
                 (
-                    "estimate.part25_2",
+                    "estimate.part25_4",
                     (
-                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
+                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
                         " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy_2 == 1 else 1, tile.e_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
+                        " if stride3.w_copy_2 == 1 else 1, tile.e_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
                         " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy_2 == 1 else 1, tile.k_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
+                        " if stride2.w_copy_2 == 1 else 1, tile.k_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
                         " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy_2 == 1 else 1, tile.n_2))"
+                        " if stride1.w_copy_2 == 1 else 1, tile.n_4))"
                     ),
                 ),
                 (
-                    "estimate.part26_2",
+                    "estimate.part26_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_2 + estimate.part16_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part13_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part17_2)) +"
-                        " (0.0 if min(estimate.part17_2, estimate.part22_2) == 0 else estimate.part23_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part24_2)) +"
-                        " (0.0 if min(estimate.part24_2, estimate.part22_2) == estimate.part14_2"
-                        " else estimate.part23_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part25_2)) +"
-                        " (0.0 if min(estimate.part25_2, estimate.part22_2) == estimate.part14_2"
-                        " else estimate.part23_2)) / 1.0) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part15_4 + estimate.part16_4 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part13_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part17_4)) +"
+                        " (0.0 if min(estimate.part17_4, estimate.part22_4) == 0 else estimate.part23_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part24_4)) +"
+                        " (0.0 if min(estimate.part24_4, estimate.part22_4) == estimate.part14_4"
+                        " else estimate.part23_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part25_4)) +"
+                        " (0.0 if min(estimate.part25_4, estimate.part22_4) == estimate.part14_4"
+                        " else estimate.part23_4)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part27_2",
+                    "estimate.part27_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part26_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part26_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part28_2",
+                    "estimate.part28_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_2 + estimate.part6_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6_4 + estimate.part6_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part29_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
                 ("stride1.dx_total", "1 if K > 1 else 0"),
                 ("aligned.dx_total", "True"),
@@ -3531,9 +3774,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or tile.p >= 32",
                 "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 (
                     "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
                     " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
@@ -3564,12 +3807,12 @@ DESCRIPTION = runtime.Description(
                 "config.stages >= min(launch.steps, 2)",
                 "config.tail != 'halved' or tile.p >= (64 if launch.swap else 128)",
                 "config.group == 8 or min(P // tile.p + E, P) > max(config.group // 2, 4)",
-                "tile.n_2 <= next_power_of_2(N)",
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.e_2 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.n_4 <= next_power_of_2(N)",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.e_4 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
                 "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
                 (
@@ -3792,33 +4035,33 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "gated_experts_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)",
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    programs="tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("w", "w_copy", "w_copy_2"),
                     scalars=(),
                     values=(
-                        "tiles(E, tile.e_2)",
-                        "tiles(N, tile.n_2)",
-                        "tiles(K, tile.k_2)",
+                        "tiles(E, tile.e_4)",
+                        "tiles(N, tile.n_4)",
+                        "tiles(K, tile.k_4)",
                         "K",
                         "N",
                         "E",
-                        "config.order_2 == 'outer'",
+                        "config.order_4 == 'outer'",
                         "dtype(call.int)",
-                        "tile.e_2",
-                        "tile.k_2",
+                        "tile.e_4",
+                        "tile.k_4",
                         (
                             "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
                             " stride2.w_copy_2) if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy,"
                             " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
-                        "tile.n_2",
-                        "divides(tile.n_2, N)",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "cdiv(tile.k_2, 16)",
+                        "divides(tile.k_4, K)",
+                        "tile.n_4",
+                        "divides(tile.n_4, N)",
+                        "config.overlap_4",
+                        "gpu.sms * (64 // config.warps_4)",
+                        "cdiv(tile.k_4, 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -4010,7 +4253,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="65ac525470e2",
+            digest="6e0b4e1d6293",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and stride2.dy_staged == 1)) and gpu.tma"
@@ -4036,7 +4279,10 @@ DESCRIPTION = runtime.Description(
                 " and describable(N if stride2.w_copy_2 == 1 else K, stride1.w_copy_2 if stride2.w_copy_2 == 1"
                 " else stride2.w_copy_2, bytes.w_copy_2) and E <= 2048"
             ),
-            preferred="launch.height > 16",
+            preferred=(
+                "launch.height > 16 and not (launch.length * launch.bytes <= 512"
+                " and launch.batches * launch.height * launch.width <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "variant_1",
@@ -4047,13 +4293,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (stride2.dy == stride1.dy * N or P == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -4067,19 +4313,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -4092,19 +4338,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or P == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or P == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (stride2.dy == stride1.dy * N or P == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or P == 1)"
@@ -4186,7 +4432,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.n_2",
+                    "tile.n_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(N, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))",
                     alternatives=(
@@ -4198,149 +4444,316 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms)), 64))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     (
                         "'stream' if 0.0 + float(E * K * N * bytes_of(T)) + float(E * K * N * bytes_of(T)) <="
                         " rate.l2_bytes else 'default'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
-                runtime.Knob("order_2", ("inner", "outer"), "'inner'", group="_2"),
+                runtime.Knob("order_4", ("inner", "outer"), "'inner'", group="_4"),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)",
+                    "fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)",
                     alternatives=(
                         (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2, 64)"
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64)"
                             " if stride1.w > 1 or 5 * K < 4 *"
-                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)"
+                            " fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
                         ),
                         (
-                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2, 64"
+                            "fit(K, min(min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4, 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2) *"
-                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2))"
-                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_2)"
+                            " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4) *"
+                            " cdiv(K, fit(K, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4))"
+                            " else min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // tile.n_4)"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.e_2",
+                    "tile.e_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_2 * tile.n_2))",
-                    group="_2",
+                    "fit(E, min(gpu.tile, max(512, E * K * N // (2 * gpu.sms))) // (tile.k_4 * tile.n_4))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) * tile.e_2 * tile.k_2 *"
-                        " tile.n_2 > 16384 * gpu.sms and cdiv(E, tile.e_2) * cdiv(K, tile.k_2) * cdiv(N, tile.n_2) *"
-                        " tile.e_2 * tile.k_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) * tile.e_4 * tile.k_4 *"
+                        " tile.n_4 > 16384 * gpu.sms and cdiv(E, tile.e_4) * cdiv(K, tile.k_4) * cdiv(N, tile.n_4) *"
+                        " tile.e_4 * tile.k_4 * tile.n_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -4348,7 +4761,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.p) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -4370,7 +4783,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -4379,12 +4796,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -4417,15 +4834,15 @@ DESCRIPTION = runtime.Description(
                 " max(estimate.part29_tiled_1 * estimate.part30_tiled_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part31_tiled_1) + fitted.nest_not_overlapped *"
                 " (estimate.part21_tiled_1 + estimate.part28_tiled_1 + estimate.part31_tiled_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(E * K * N + E * K * N, E * 2 * N * K) * bytes_of(T))"
-                " + (0.0 + estimate.part1_2 + estimate.part1_2)) / rate.memory, estimate.part21_2, estimate.part27_2,"
-                " (estimate.part28_2 * (estimate.part29_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part26_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part20_2) +"
-                " max(estimate.part28_2 * estimate.part29_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30_2) + fitted.nest_not_overlapped *"
-                " (estimate.part21_2 + estimate.part27_2 + estimate.part30_2)) +"
+                " + (0.0 + estimate.part1_4 + estimate.part1_4)) / rate.memory, estimate.part21_4, estimate.part27_4,"
+                " (estimate.part28_4 * (estimate.part29_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part26_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part20_4) +"
+                " max(estimate.part28_4 * estimate.part29_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30_4) + fitted.nest_not_overlapped *"
+                " (estimate.part21_4 + estimate.part27_4 + estimate.part30_4)) +"
                 " (0.0 + (fitted.gemm_launch_cycles / rate.clock +"
                 " overlapped((fitted.gemm_hopper_start_cycles +"
                 " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
@@ -4878,194 +5295,194 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part30_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part31_tiled_1", "float(estimate.part5_tiled_1) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_2", "tile.e_2 * tile.k_2 * tile.n_2"),
-                ("estimate.part0_2", "float(E * K * N * bytes_of(T))"),
+                ("launch.elements_4", "tile.e_4 * tile.k_4 * tile.n_4"),
+                ("estimate.part0_4", "float(E * K * N * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                        " max(estimate.part0_2, 1.0), 0.0)"
+                        "estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_4, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)"),
-                ("estimate.part3_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
+                ("estimate.part2_4", "tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)"),
+                ("estimate.part3_4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_4))"),
                 (
-                    "estimate.part6_2",
-                    "1.0 * estimate.part3_2 * estimate.part4_2 * estimate.part5_2 * float(bytes_of(T))",
+                    "estimate.part6_4",
+                    "1.0 * estimate.part3_4 * estimate.part4_4 * estimate.part5_4 * float(bytes_of(T))",
                 ),
                 (
-                    "estimate.part7_2",
+                    "estimate.part7_4",
                     (
-                        "estimate.part6_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part5_2 if stride3.w == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part5_2 if estimate.part3_2 >= float(stride3.w) else 1.0) if stride2.w == 1"
-                        " else 1.0), estimate.part4_2 * (estimate.part3_2 if estimate.part4_2 >= float(stride2.w)"
+                        "estimate.part6_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part5_4 if stride3.w == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part5_4 if estimate.part3_4 >= float(stride3.w) else 1.0) if stride2.w == 1"
+                        " else 1.0), estimate.part4_4 * (estimate.part3_4 if estimate.part4_4 >= float(stride2.w)"
                         " else 1.0) if stride1.w == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
                         "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
                         " stride2.w_copy_2)"
                     ),
                 ),
-                ("estimate.part9_2", "max(estimate.part8_2 if estimate.part8_2 < 16 else 1, 1)"),
+                ("estimate.part9_4", "max(estimate.part8_4 if estimate.part8_4 < 16 else 1, 1)"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "min(min(estimate.part9_2 if gcd(16, stride2.w, stride1.w, E) < 16"
+                        "min(min(estimate.part9_4 if gcd(16, stride2.w, stride1.w, E) < 16"
                         " else gcd(16, stride2.w, stride1.w, E), 16, 16 // bytes_of(T)) if stride3.w == 1"
-                        " else 1, tile.e_2)"
+                        " else 1, tile.e_4)"
                     ),
                 ),
                 (
-                    "estimate.part11_2",
-                    "estimate.part9_2 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
+                    "estimate.part11_4",
+                    "estimate.part9_4 if gcd(16, stride3.w, stride1.w, N) < 16 else gcd(16, stride3.w, stride1.w, N)",
                 ),
                 (
-                    "estimate.part12_2",
+                    "estimate.part12_4",
                     (
-                        "min(min(estimate.part9_2 if gcd(16, stride3.w, stride2.w, K) < 16"
+                        "min(min(estimate.part9_4 if gcd(16, stride3.w, stride2.w, K) < 16"
                         " else gcd(16, stride3.w, stride2.w, K), 16, 16 // bytes_of(T)) if stride1.w == 1"
-                        " else 1, tile.k_2)"
+                        " else 1, tile.k_4)"
                     ),
                 ),
                 (
-                    "estimate.part13_2",
+                    "estimate.part13_4",
                     (
-                        "max(estimate.part10_2, min(min(estimate.part11_2, 16, 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                        "max(estimate.part10_4, min(min(estimate.part11_4, 16, 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part14_4",
                     (
-                        "max(min(estimate.part13_2, tile.e_2 * tile.k_2 * tile.n_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part13_4, tile.e_4 * tile.k_4 * tile.n_4 //"
+                        " (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part14_2)))",
+                    "estimate.part15_4",
+                    "cdiv(tile.n_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.n_4, estimate.part14_4)))",
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part16_4",
                     (
-                        "estimate.part15_2 * cdiv(tile.k_2,"
-                        " min(tile.k_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2, tile.n_2))) *"
-                        " cdiv(tile.e_2, min(tile.e_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_2,"
-                        " tile.k_2 * tile.n_2)))"
+                        "estimate.part15_4 * cdiv(tile.k_4,"
+                        " min(tile.k_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4, tile.n_4))) *"
+                        " cdiv(tile.e_4, min(tile.e_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part14_4,"
+                        " tile.k_4 * tile.n_4)))"
                     ),
                 ),
                 (
-                    "estimate.part17_2",
+                    "estimate.part17_4",
                     (
-                        "max(estimate.part10_2, min(min(estimate.part11_2, gcd(16, N), 16 // bytes_of(T))"
-                        " if stride2.w == 1 else 1, tile.n_2), estimate.part12_2)"
+                        "max(estimate.part10_4, min(min(estimate.part11_4, gcd(16, N), 16 // bytes_of(T))"
+                        " if stride2.w == 1 else 1, tile.n_4), estimate.part12_4)"
                     ),
                 ),
                 (
-                    "estimate.part18_2",
+                    "estimate.part18_4",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part16_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_2) + 0.0 + fitted.nest_registers * float(estimate.part16_2)) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part16_4) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part17_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_4) + 0.0 + fitted.nest_registers * float(estimate.part16_4)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part19_2",
-                    "min(min(estimate.part18_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part19_4",
+                    "min(min(estimate.part18_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part20_2",
+                    "estimate.part20_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part7_2 + estimate.part7_2 + estimate.part6_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
-                        " if stride3.w_copy == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy) else 1.0)"
-                        " if stride2.w_copy == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy) else 1.0)"
-                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_2"
-                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part5_2 if estimate.part4_2 >= float(stride3.w_copy_2) else 1.0)"
-                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_2 *"
-                        " (estimate.part4_2 if estimate.part3_2 >= float(stride2.w_copy_2) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part7_4 + estimate.part7_4 + estimate.part6_4 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
+                        " if stride3.w_copy == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy) else 1.0)"
+                        " if stride2.w_copy == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy) else 1.0)"
+                        " if stride1.w_copy == 1 else 1.0) * float(bytes_of(T)))) + estimate.part6_4 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_4"
+                        " if stride3.w_copy_2 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part5_4 if estimate.part4_4 >= float(stride3.w_copy_2) else 1.0)"
+                        " if stride2.w_copy_2 == 1 else 1.0), estimate.part3_4 *"
+                        " (estimate.part4_4 if estimate.part3_4 >= float(stride2.w_copy_2) else 1.0)"
                         " if stride1.w_copy_2 == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_2 - estimate.part19_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part18_4 - estimate.part19_4) * float(config.warps_4 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part21_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part20_2 / rate.clock"),
-                ("estimate.part22_2", "cdiv(tile.n_2 * tile.k_2 * tile.e_2, config.warps_2 * gpu.warp_size)"),
-                ("estimate.part23_2", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_2)"),
+                ("estimate.part21_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part20_4 / rate.clock"),
+                ("estimate.part22_4", "cdiv(tile.n_4 * tile.k_4 * tile.e_4, config.warps_4 * gpu.warp_size)"),
+                ("estimate.part23_4", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_4)"),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
+                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy, stride1.w_copy, E) < 16"
                         " else gcd(16, stride2.w_copy, stride1.w_copy, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy == 1 else 1, tile.e_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
+                        " if stride3.w_copy == 1 else 1, tile.e_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride1.w_copy, K) < 16"
                         " else gcd(16, stride3.w_copy, stride1.w_copy, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy == 1 else 1, tile.k_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
+                        " if stride2.w_copy == 1 else 1, tile.k_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy, stride2.w_copy, N) < 16"
                         " else gcd(16, stride3.w_copy, stride2.w_copy, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy == 1 else 1, tile.n_2))"
+                        " if stride1.w_copy == 1 else 1, tile.n_4))"
                     ),
                 ),
                 (
-                    "estimate.part25_2",
+                    "estimate.part25_4",
                     (
-                        "max(min(min(estimate.part9_2 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
+                        "max(min(min(estimate.part9_4 if gcd(16, stride2.w_copy_2, stride1.w_copy_2, E) < 16"
                         " else gcd(16, stride2.w_copy_2, stride1.w_copy_2, E), 16, 16 // bytes_of(T))"
-                        " if stride3.w_copy_2 == 1 else 1, tile.e_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
+                        " if stride3.w_copy_2 == 1 else 1, tile.e_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride1.w_copy_2, K) < 16"
                         " else gcd(16, stride3.w_copy_2, stride1.w_copy_2, K), 16, 16 // bytes_of(T))"
-                        " if stride2.w_copy_2 == 1 else 1, tile.k_2),"
-                        " min(min(estimate.part9_2 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
+                        " if stride2.w_copy_2 == 1 else 1, tile.k_4),"
+                        " min(min(estimate.part9_4 if gcd(16, stride3.w_copy_2, stride2.w_copy_2, N) < 16"
                         " else gcd(16, stride3.w_copy_2, stride2.w_copy_2, N), 16, 16 // bytes_of(T))"
-                        " if stride1.w_copy_2 == 1 else 1, tile.n_2))"
+                        " if stride1.w_copy_2 == 1 else 1, tile.n_4))"
                     ),
                 ),
                 (
-                    "estimate.part26_2",
+                    "estimate.part26_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15_2 + estimate.part16_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part13_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part17_2)) +"
-                        " (0.0 if min(estimate.part17_2, estimate.part22_2) == 0 else estimate.part23_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part24_2)) +"
-                        " (0.0 if min(estimate.part24_2, estimate.part22_2) == estimate.part14_2"
-                        " else estimate.part23_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_2, estimate.part25_2)) +"
-                        " (0.0 if min(estimate.part25_2, estimate.part22_2) == estimate.part14_2"
-                        " else estimate.part23_2)) / 1.0) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part15_4 + estimate.part16_4 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part13_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part17_4)) +"
+                        " (0.0 if min(estimate.part17_4, estimate.part22_4) == 0 else estimate.part23_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part24_4)) +"
+                        " (0.0 if min(estimate.part24_4, estimate.part22_4) == estimate.part14_4"
+                        " else estimate.part23_4)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_4, estimate.part25_4)) +"
+                        " (0.0 if min(estimate.part25_4, estimate.part22_4) == estimate.part14_4"
+                        " else estimate.part23_4)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part27_2",
+                    "estimate.part27_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part26_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part26_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part28_2",
+                    "estimate.part28_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part6_2 + estimate.part6_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part19_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6_4 + estimate.part6_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part29_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
                 ("stride1.dx_total", "1 if K > 1 else 0"),
                 ("aligned.dx_total", "True"),
@@ -5080,8 +5497,46 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride2.dy_staged == 1 or not launch.swap"
+                        " and gpu.tma and stride2.w_copy == 1 or launch.swap and gpu.tma"
+                        " and stride2.dy_staged_2 == 1 or not launch.swap and gpu.tma and stride2.w_copy_2 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -5128,8 +5583,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
                         " float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
@@ -5165,33 +5624,83 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
-                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
                         " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) if split.n > 1"
+                        " else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if aligned.dx_total and stride1.dx_total == 1 and K % 16 == 0"
+                        " and stride2.dx_total % 16 == 0 else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(4 * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -5304,28 +5813,30 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part22", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "P + M + E"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
@@ -5338,6 +5849,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -5347,28 +5859,28 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.dy_staged == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.dy_staged == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_copy == 1 else tile.n)"
-                    " * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.dy_staged_2 == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.dy_staged_2 == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_copy_2 == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.w_copy_2 == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 (
                     "config.variant_1 != 'flat' or (stride2.dy == stride1.dy * N or P == 1)"
                     " and (stride2.saved_z_2 == stride1.saved_z_2 * N or P == 1)"
@@ -5391,12 +5903,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
                 "config.pieces == 1 or hopper.main >= 32 * config.pieces",
-                "tile.n_2 <= next_power_of_2(N)",
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.e_2 <= next_power_of_2(E)",
-                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.n_4 <= next_power_of_2(N)",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.e_4 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(N) * next_power_of_2(K) * next_power_of_2(E)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'flat' or tile.p_n_1 <= next_power_of_2(P * N)",
                 "config.variant_1 != 'flat' or min(64, next_power_of_2(P * N)) <= launch.elements_flat_1",
                 (
@@ -5438,6 +5950,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Tensor("dx_total", "f32", ("M", "K"), role="scratch", cleared="True"),
                 runtime.Tensor("partial", "f32", ("2", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -5474,6 +5994,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "pair"),
                     scalars=(),
                     values=(
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -5673,33 +6194,33 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "gated_experts_backward_dx_w_copy_tiled",
-                    programs="tiles(E, tile.e_2) * tiles(K, tile.k_2) * tiles(N, tile.n_2)",
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    programs="tiles(E, tile.e_4) * tiles(K, tile.k_4) * tiles(N, tile.n_4)",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("w", "w_copy", "w_copy_2"),
                     scalars=(),
                     values=(
-                        "tiles(E, tile.e_2)",
-                        "tiles(N, tile.n_2)",
-                        "tiles(K, tile.k_2)",
+                        "tiles(E, tile.e_4)",
+                        "tiles(N, tile.n_4)",
+                        "tiles(K, tile.k_4)",
                         "K",
                         "N",
                         "E",
-                        "config.order_2 == 'outer'",
+                        "config.order_4 == 'outer'",
                         "dtype(call.int)",
-                        "tile.e_2",
-                        "tile.k_2",
+                        "tile.e_4",
+                        "tile.k_4",
                         (
                             "gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy, stride3.w_copy_2,"
                             " stride2.w_copy_2) if gcd(16, K, N, stride3.w, stride2.w, stride3.w_copy, stride2.w_copy,"
                             " stride3.w_copy_2, stride2.w_copy_2) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
-                        "tile.n_2",
-                        "divides(tile.n_2, N)",
-                        "config.overlap_2",
-                        "gpu.sms * (64 // config.warps_2)",
-                        "cdiv(tile.k_2, 16)",
+                        "divides(tile.k_4, K)",
+                        "tile.n_4",
+                        "divides(tile.n_4, N)",
+                        "config.overlap_4",
+                        "gpu.sms * (64 // config.warps_4)",
+                        "cdiv(tile.k_4, 16)",
                     ),
                 ),
                 runtime.Launch(
@@ -5710,7 +6231,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("starts", "pair", "partial", "dx_total", "dy_staged", "w_copy", "dy_staged_2", "w_copy_2"),
+                    tensors=(
+                        "starts", "pair", "tile_counter", "partial", "dx_total", "dy_staged", "w_copy", "dy_staged_2",
+                        "w_copy_2",
+                    ),
                     scalars=(),
                     values=(
                         "N",
@@ -5726,26 +6250,30 @@ DESCRIPTION = runtime.Description(
                         "tile.p",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and stride2.dy_staged == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and stride2.w_copy == 1",
                         "gpu.tma and stride2.dy_staged_2 == 1",
                         "gpu.tma and stride2.w_copy_2 == 1",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "choices",
                     ),
                     descriptors=(
@@ -5780,6 +6308,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride2.dy_staged == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if stride2.dy_staged == 1 else P", "P if stride2.dy_staged == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged if stride2.dy_staged == 1 else stride2.dy_staged",
+                                "stride2.dy_staged if stride2.dy_staged == 1 else stride1.dy_staged",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -5820,6 +6376,36 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dy_staged_2",
                             when="((tile.k if launch.swap else tile.p) if not launch.swap else hopper.main) > 0",
                             shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
@@ -5850,6 +6436,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride2.dy_staged_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride2.dy_staged_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if stride2.dy_staged_2 == 1 else P", "P if stride2.dy_staged_2 == 1 else N"),
+                            strides=(
+                                "stride1.dy_staged_2 if stride2.dy_staged_2 == 1 else stride2.dy_staged_2",
+                                "stride2.dy_staged_2 if stride2.dy_staged_2 == 1 else stride1.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.n if stride2.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride2.dy_staged_2 == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -5888,6 +6502,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if stride2.w_copy_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy_2",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
+                            strides=(
+                                "stride3.w_copy_2",
+                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
+                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy_2 == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy_2",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if stride2.w_copy_2 == 1 else K", "K if stride2.w_copy_2 == 1 else N"),
+                            strides=(
+                                "stride3.w_copy_2",
+                                "stride1.w_copy_2 if stride2.w_copy_2 == 1 else stride2.w_copy_2",
+                                "stride2.w_copy_2 if stride2.w_copy_2 == 1 else stride1.w_copy_2",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy_2 == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy_2 == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -5937,7 +6583,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e90e7ba3f4b2",
+            digest="9508cfa46d23",
             applies="not (choices >= 0 and E <= 16384)",
             preferred="True",
             knobs=(
@@ -5976,27 +6622,30 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.k * tile.n))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 //"
-                            " (tile.k * tile.n)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 // (tile.k * tile.n)))"
                         ),
-                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(K, tile.k), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max(E * cdiv(K, tile.k), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max(E * cdiv(K, tile.k), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.i0",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k)",
+                    (
+                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -6009,14 +6658,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and E * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -6029,26 +6678,29 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory,"
                 " estimate.part38, estimate.part46,"
                 " (estimate.part47 * (estimate.part49 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part7) * (0.0 + log2(float(estimate.part22)) * 1.0 +"
-                " log2(float(estimate.part22)) * 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part45 *"
-                " estimate.part50 + estimate.part37) + max(estimate.part47 * estimate.part49 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part51) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part17 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part22)) *"
+                " 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part45 * estimate.part50 + estimate.part37) +"
+                " max(estimate.part47 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part51) + fitted.nest_not_overlapped *"
                 " (estimate.part38 + estimate.part46 + estimate.part51)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part52 * max(1.0 - estimate.part5 / max(estimate.part52, 1.0), 0.0) +"
-                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
-                " (estimate.part69 * (estimate.part70 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part67 * estimate.part50 + estimate.part63) +"
-                " max(estimate.part69 * estimate.part70 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part71) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part68 + estimate.part71))"
+                " (0.0 + float(M * K * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part70,"
+                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part69 * estimate.part50 + estimate.part65) +"
+                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part73) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part70 + estimate.part73))"
             ),
             terms=(
                 ("aligned.dx_total", "True"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
                 ("stride1.dx_total", "1 if K > 1 else 0"),
                 ("bytes.dx_total", "4"),
-                ("launch.elements", "max(tile.p * tile.k * tile.n, tile.i0 * tile.k)"),
+                (
+                    "launch.elements",
+                    "max(tile.p * tile.k * tile.n, tile.i0 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))",
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(P * N * bytes_of(T))"),
                 ("estimate.part2", "float(P * N * 4)"),
@@ -6062,27 +6714,27 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part6", "tiles(E, 1) * tiles(K, tile.k) * tiles(split.p, 1)"),
-                ("estimate.part7", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part8", "float(estimate.part7 * cdiv(N, tile.n))"),
+                ("estimate.part7", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part8", "cdiv(cdiv(estimate.part7, tile.p), split.p) * cdiv(N, tile.n)"),
                 ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part10", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part11", "float(estimate.part10) / float(cdiv(estimate.part10, tile.p))"),
-                ("estimate.part12", "1.0 * estimate.part9 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "1.0 * estimate.part9 * estimate.part11 * 4.0"),
-                ("estimate.part14", "fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part15", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part16", "1.0 * estimate.part9 * estimate.part15 * float(bytes_of(T))"),
+                ("estimate.part10", "float(max(estimate.part7, 1)) / float(cdiv(max(estimate.part7, 1), tile.p))"),
+                ("estimate.part11", "1.0 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part12", "1.0 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part13", "fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part14", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part15", "1.0 * estimate.part9 * estimate.part14 * float(bytes_of(T))"),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "estimate.part16 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part15 *"
-                        " (estimate.part9 if estimate.part15 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        "estimate.part15 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part14 *"
+                        " (estimate.part9 if estimate.part14 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
                         " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
                         " if float(min(K * E * N, estimate.part3) * bytes_of(T)) <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part17", "float(cdiv(cdiv(estimate.part7, tile.p), split.p))"),
                 (
                     "estimate.part18",
                     (
@@ -6183,28 +6835,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "(0.0 + estimate.part8 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.dy == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride2.dy) else 1.0)"
+                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.dy == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part13 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_z_2 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.saved_z_2) else 1.0)"
-                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part14 / 1.0 + estimate.part13 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.saved_z == 1"
-                        " else 1.0), estimate.part9 * (estimate.part11"
+                        " estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.saved_z_2 == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride2.saved_z_2) else 1.0)"
+                        " if stride1.saved_z_2 == 1 else 1.0) * 4.0)) * estimate.part13 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10 if stride2.saved_z == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10"
                         " if estimate.part9 >= float(stride2.saved_z) else 1.0) if stride1.saved_z == 1 else 1.0) *"
-                        " 4.0)) * estimate.part14 / 1.0 + estimate.part17 + estimate.part17) + float(estimate.part7) *"
-                        " (0.0 + 1.0 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.pair == 1 else 1.0) *"
+                        " 4.0)) * estimate.part13 / 1.0 + estimate.part16 + estimate.part16) + estimate.part17 *"
+                        " (0.0 + 1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.pair == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part15 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part15 if stride1.dx_total == 1 else 1.0)"
+                        " + 1.0 * estimate.part14 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part14 if stride1.dx_total == 1 else 1.0)"
                         " * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part36)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7 * cdiv(N, tile.n), estimate.part7, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part8, cdiv(cdiv(estimate.part7, tile.p), split.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part38", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part37 / rate.clock"),
@@ -6231,7 +6884,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part45",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part8 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
                         " (fitted.nest_issue * float(cdiv(tile.n, estimate.part22) + estimate.part33 * 6 +"
                         " cdiv(tile.n, estimate.part22) * estimate.part23 *"
                         " (19 + (22 if act == 'silu' else 0) + (5 if act != 'silu' else 0) +"
@@ -6252,7 +6905,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part40) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 5.0 if estimate.part41 > 1 else 0.0))) +"
-                        " float(estimate.part7) * (fitted.nest_issue *"
+                        " estimate.part17 * (fitted.nest_issue *"
                         " float(estimate.part23 * 21 + estimate.part30 * estimate.part23) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part34)) +"
                         " (0.0 if min(estimate.part34, cdiv(tile.p, config.warps * gpu.warp_size)) == 0"
@@ -6279,8 +6932,8 @@ DESCRIPTION = runtime.Description(
                         " max(min(min(min(rate.registers / min(min(estimate.part35, 255.0), estimate.part36),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(max(float(estimate.part41 - 1) *"
-                        " (0.0 + estimate.part12 + estimate.part13 + estimate.part13 + estimate.part16 +"
-                        " estimate.part16), 0.0 * (0.0 + 1.0 * estimate.part11 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " (0.0 + estimate.part11 + estimate.part12 + estimate.part12 + estimate.part15 +"
+                        " estimate.part15), 0.0 * (0.0 + 1.0 * estimate.part10 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -6288,8 +6941,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part49",
                     (
-                        "0.0 + estimate.part8 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + float(estimate.part7) *"
+                        "0.0 + float(estimate.part8) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part41 - 1)))) + estimate.part17 *"
                         " (2.0 / estimate.part48) + 1.0 * (0.0 / estimate.part48)"
                     ),
                 ),
@@ -6297,108 +6950,115 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part51", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part52", "float(M * K * 4)"),
                 ("estimate.part53", "16 // min(4, bytes_of(T))"),
+                ("estimate.part54", "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"),
                 (
-                    "estimate.part54",
+                    "estimate.part55",
                     (
-                        "estimate.part53 if gcd(16, K, stride2.dx_total) < estimate.part53 and tile.k >= 512"
-                        " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
-                        " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                        "estimate.part53 if gcd(16, K, stride2.dx_total) < estimate.part53"
+                        " and estimate.part54 >= 512 and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
+                        " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                         " and stride2.dx % estimate.part53 == stride2.dx_total % estimate.part53 else 1"
                     ),
                 ),
-                ("estimate.part55", "tiles(M, tile.i0) * tiles(K + (estimate.part54 - 1), tile.k)"),
-                ("estimate.part56", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
-                ("estimate.part57", "1.0 * estimate.part15 * estimate.part56 * 4.0"),
+                ("estimate.part56", "tiles(M, tile.i0) * tiles(K + (estimate.part55 - 1), estimate.part54)"),
+                ("estimate.part57", "float(max(K, 1)) / float(cdiv(max(K, 1), estimate.part54))"),
+                ("estimate.part58", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.i0))"),
+                ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * 4.0"),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
-                        "max(1 if estimate.part54 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
+                        "max(1 if estimate.part55 > 1 else 0 if stride1.dx_total == 1 and stride1.dx == 1"
                         " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dx_total, stride2.dx)"
                         " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part59",
-                    (
-                        "max(min(min(estimate.part58 if gcd(16, stride1.dx_total, M) < 16"
-                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
-                        " min(min(estimate.part58 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k), min(estimate.part54, 4))"
-                    ),
-                ),
-                ("estimate.part60", "max(min(estimate.part59, tile.i0 * tile.k // (config.warps * gpu.warp_size)), 1)"),
-                (
                     "estimate.part61",
                     (
-                        "cdiv(tile.k, min(config.warps * gpu.warp_size, cdiv(tile.k, estimate.part60))) *"
-                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part60, tile.k)))"
+                        "max(min(min(estimate.part60 if gcd(16, stride1.dx_total, M) < 16"
+                        " else gcd(16, stride1.dx_total, M), 16, 4) if stride2.dx_total == 1 else 1, tile.i0),"
+                        " min(min(estimate.part60 if estimate.part42 else gcd(16, stride2.dx_total, K), 16, 4)"
+                        " if stride1.dx_total == 1 else 1, estimate.part54), min(estimate.part55, 4))"
                     ),
                 ),
                 (
                     "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
-                    ),
+                    "max(min(estimate.part61, tile.i0 * estimate.part54 // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56 if stride2.dx_total == 1"
-                        " else 1.0), estimate.part15 * (estimate.part56"
-                        " if estimate.part15 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part15 * estimate.part56 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part56 if stride2.dx == 1 else 1.0),"
-                        " estimate.part15 * (estimate.part56 if estimate.part15 >= float(stride2.dx) else 1.0)"
+                        "cdiv(estimate.part54, min(config.warps * gpu.warp_size,"
+                        " cdiv(estimate.part54, estimate.part62))) *"
+                        " cdiv(tile.i0, min(tile.i0, cdiv(config.warps * gpu.warp_size * estimate.part62,"
+                        " estimate.part54)))"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part58 if stride2.dx_total == 1"
+                        " else 1.0), estimate.part57 * (estimate.part58"
+                        " if estimate.part57 >= float(stride2.dx_total) else 1.0) if stride1.dx_total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58 if stride2.dx == 1 else 1.0),"
+                        " estimate.part57 * (estimate.part58 if estimate.part57 >= float(stride2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - min(min(estimate.part62, 255.0), estimate.part36)) *"
+                        " ((estimate.part64 - min(min(estimate.part64, 255.0), estimate.part36)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "fitted.nest_peeled * float(estimate.part61) if estimate.part54 > 1 else 0.0"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(estimate.part58 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
-                        " min(min(estimate.part58 if gcd(16, stride2.dx, K) < 16"
-                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k),"
-                        " min(estimate.part54, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part61) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) +"
-                        " estimate.part65) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66))"
-                        " + estimate.part65 + (0.0 if min(estimate.part66,"
-                        " cdiv(tile.k * tile.i0, config.warps * gpu.warp_size)) == estimate.part60"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part66", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "fitted.nest_peeled * float(estimate.part63) if estimate.part55 > 1 else 0.0"),
                 (
                     "estimate.part68",
                     (
-                        "float(cdiv(estimate.part55, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part60 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if stride2.dx == 1 else 1, tile.i0),"
+                        " min(min(estimate.part60 if gcd(16, stride2.dx, K) < 16"
+                        " else gcd(16, stride2.dx, K), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, estimate.part54), min(estimate.part55, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part69",
                     (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part36),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part57), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) +"
+                        " estimate.part67) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68))"
+                        " + estimate.part67 + (0.0 if min(estimate.part68,"
+                        " cdiv(estimate.part54 * tile.i0, config.warps * gpu.warp_size)) == estimate.part62"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
-                ("estimate.part70", "0.0 + 1.0 * (1.0 / estimate.part48)"),
-                ("estimate.part71", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part70",
+                    (
+                        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part64, 255.0), estimate.part36),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72", "0.0 + 1.0 * (1.0 / estimate.part48)"),
+                ("estimate.part73", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -6502,11 +7162,13 @@ DESCRIPTION = runtime.Description(
                     "gated_experts_backward_dx_looped_2",
                     programs=(
                         "tiles(M, tile.i0) * tiles(K + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and tile.k >= 512 and K > 0"
+                        " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                        " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
                         " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
                         " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                         " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                        " (16 // min(4, bytes_of(T))) else 1) - 1), tile.k)"
+                        " (16 // min(4, bytes_of(T))) else 1) - 1),"
+                        " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -6515,11 +7177,13 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and tile.k >= 512"
-                            " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
-                            " (16 // min(4, bytes_of(T))) else 1) - 1), tile.k)"
+                            " (16 // min(4, bytes_of(T))) else 1) - 1),"
+                            " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))))"
                         ),
                         "K",
                         "M",
@@ -6528,43 +7192,48 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and tile.k >= 512 and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
                             " (16 // min(4, bytes_of(T))) else 1)"
                             " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and tile.k >= 512"
-                            " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
                             " (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and tile.k >= 512"
-                            " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
                             " (16 // min(4, bytes_of(T))) else 1) > 1 else 0 if stride1.dx_total == 1"
                             " and stride1.dx == 1 and K > 0 and K % 2 == 1"
                             " else gcd(16, K, stride2.dx_total, stride2.dx)"
                             " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
                         ),
-                        "tile.k",
+                        "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                         (
                             "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T)) and tile.k >= 512"
-                            " and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
                             " (16 // min(4, bytes_of(T))) else 1) > 1 else 0 if stride1.dx_total == 1"
                             " and stride1.dx == 1 and K > 0 and K % 2 == 1"
                             " else gcd(16, K, stride2.dx_total, stride2.dx)"
                             " if gcd(16, K, stride2.dx_total, stride2.dx) < 16 else 1"
                         ),
-                        "divides(tile.k, K)",
+                        "divides(fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))), K)",
                         (
                             "16 // min(4, bytes_of(T)) if gcd(16, K, stride2.dx_total) < 16 // min(4, bytes_of(T))"
-                            " and tile.k >= 512 and K > 0 and stride1.dx_total == 1 and aligned.dx_total > 0"
-                            " and stride2.dx_total >= 0 and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
+                            " and fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) >= 512 and K > 0"
+                            " and stride1.dx_total == 1 and aligned.dx_total > 0 and stride2.dx_total >= 0"
+                            " and stride1.dx == 1 and aligned.dx > 0 and stride2.dx >= 0"
                             " and stride2.dx % (16 // min(4, bytes_of(T))) == stride2.dx_total %"
                             " (16 // min(4, bytes_of(T))) else 1"
                         ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_experts",
-    digest="8b15957eff9d",
+    digest="0ea93a8d0861",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -73,6 +73,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -791,7 +792,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="67e6f3854c6a",
+            digest="a3549488b743",
             applies=(
                 "choices >= 0 and gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (1 if not (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0"
@@ -845,7 +846,10 @@ DESCRIPTION = runtime.Description(
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0)"
                 " else stride2.w) * bytes.w % 16 == 0 and E + 1 <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (K * bytes_of(T) <= 512"
+                " and (E + 1) * cdiv(P, max(E, 1)) * N <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -884,80 +888,187 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -965,7 +1076,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.n if launch.swap else tile.p) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.k",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.p if launch.swap else tile.n) *"
                         " ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -987,7 +1098,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.k * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -996,12 +1111,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1127,8 +1242,44 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(N, tile.n)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.n)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.n, tile.p if launch.swap else tile.n)"
+                        " if (tile.p if launch.swap else tile.n) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main, (tile.p if launch.swap else tile.n) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.n) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.k * launch.bytes == 128"
+                        " and not (not launch.swap and gpu.tma and operands.stride2.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1172,8 +1323,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.n if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.p if launch.swap else tile.n, 32 + (tile.p if launch.swap else tile.n) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma +"
                         " float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
@@ -1208,8 +1363,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 3) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
                         " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
                         " (28 if act != 'silu' and act == 'gelu' else 0) +"
@@ -1217,26 +1383,29 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
-                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
-                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
-                        " (27 if act != 'silu' and act != 'gelu' else 0) + 3) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 3) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
                         " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
                         " (28 if act != 'silu' and act == 'gelu' else 0) +"
@@ -1244,7 +1413,51 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 3) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.n) * (4.0 * fitted.gemm_store * 2.0 if split.k > 1"
+                        " else float((17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " (27 if act != 'silu' and act != 'gelu' else 0) + 3) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.y and stride1.y == 1 and N % 16 == 0 and stride2.y % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.y == 1 else 16 if stride2.y == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1268,28 +1481,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),
@@ -1301,6 +1516,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.n)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 176)",
                 (
@@ -1310,9 +1526,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.n if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
-                    " else tile.k) * bytes_of(T) >= 32"
+                    "(((tile.n if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.n) & -(tile.p if launch.swap else tile.n),"
+                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
                 ),
                 "tile.k * bytes_of(T) >= 32",
                 "(0 if not launch.swap else hopper.rest) == 0",
@@ -1373,6 +1589,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="w",
                 ),
                 runtime.Tensor("partial", "f32", ("2", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -1409,6 +1633,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("starts", "pair"),
                     scalars=(),
                     values=(
+                        "N",
+                        "K",
                         "P",
                         "E",
                         "M",
@@ -1511,7 +1737,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x_aligned", "w_aligned", "starts", "pair", "y", "partial"),
+                    tensors=("x_aligned", "w_aligned", "starts", "pair", "y", "tile_counter", "partial"),
                     scalars=(),
                     values=(
                         "K",
@@ -1527,15 +1753,19 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.k",
                         "gpu.tma and operands.stride2.w == 1",
+                        "hopper.is_joined > 0",
                         "tile.p",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "96 if launch.resident > 1 else 216",
                         "next_power_of_2(E + 1)",
-                        "dtype(call.int)",
                         "split.k > 1",
                         "config.group",
                         (
@@ -1546,10 +1776,10 @@ DESCRIPTION = runtime.Description(
                         "choices",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.n, N)",
                         "act",
                     ),
                     descriptors=(
@@ -1593,6 +1823,38 @@ DESCRIPTION = runtime.Description(
                         ),
                         runtime.Descriptor(
                             "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
                             when="((tile.n if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
                             shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
                             strides=(
@@ -1626,6 +1888,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="N * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="N * operands.stride2.w",
                         ),
@@ -1689,21 +1983,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.n * tile.k))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.n * tile.k))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 //"
-                            " (tile.n * tile.k)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n * tile.k), gpu.tile // 2 // (tile.n * tile.k)))"
                         ),
-                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.n * tile.k)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1724,7 +2018,7 @@ DESCRIPTION = runtime.Description(
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if ((E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and (E + 1) * cdiv(N, tile.n) * split.p * tile.p * tile.n * tile.k <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -1736,8 +2030,8 @@ DESCRIPTION = runtime.Description(
                 " float(min(estimate.part1 + estimate.part1, estimate.part2) * bytes_of(T)) + float(P * 4) +"
                 " (0.0 + float(min(N * P, P * N) * bytes_of(T)))) / rate.memory, estimate.part30, estimate.part36,"
                 " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part4) * (0.0 + log2(float(estimate.part17)) * 1.0 +"
-                " log2(float(estimate.part17)) * 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part35 *"
+                " (0.0 + estimate.part12 * (0.0 + log2(float(estimate.part17)) * 1.0 + log2(float(estimate.part17)) *"
+                " 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part35 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
                 " max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part40) + fitted.nest_not_overlapped *"
@@ -1749,25 +2043,25 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "N * (E + 1) * K"),
                 ("estimate.part2", "E * 2 * N * K"),
                 ("estimate.part3", "tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part4", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part5", "float(estimate.part4 * cdiv(K, tile.k))"),
+                ("estimate.part4", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part5", "cdiv(cdiv(estimate.part4, tile.p), split.p) * cdiv(K, tile.k)"),
                 ("estimate.part6", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part7", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part8", "float(estimate.part7) / float(cdiv(estimate.part7, tile.p))"),
-                ("estimate.part9", "1.0 * estimate.part6 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part11", "1.0 * estimate.part6 * estimate.part10 * float(bytes_of(T))"),
+                ("estimate.part7", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.p))"),
+                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part9", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part9 * float(bytes_of(T))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
-                        "estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.w == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part10 if estimate.part6 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.w == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part9 if estimate.part6 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
                         " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
                         " if float(min(estimate.part1, estimate.part2) * bytes_of(T)) <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part12", "float(cdiv(cdiv(estimate.part4, tile.p), split.p))"),
                 ("estimate.part13", "gcd(16, K, N, stride2.x, stride3.w, stride2.w, stride2.y)"),
                 ("estimate.part14", "max(estimate.part13 if estimate.part13 < 16 else 1, 1)"),
                 (
@@ -1842,20 +2136,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "(0.0 + estimate.part5 * (0.0 + estimate.part9 *"
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part8 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.x == 1 else 1.0) *"
                         " float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part12 +"
-                        " estimate.part12) + float(estimate.part4) *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.pair == 1 else 1.0) *"
+                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part11 +"
+                        " estimate.part11) + estimate.part12 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.pair == 1 else 1.0) *"
                         " 4.0)) * (fitted.nest_l1_hit if float(P * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + 1.0 * estimate.part10 * estimate.part8 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.y == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part8 if estimate.part10 >= float(stride2.y) else 1.0)"
+                        " + 1.0 * estimate.part9 * estimate.part7 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.y == 1 else 1.0),"
+                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4 * cdiv(K, tile.k), estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.p), split.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part30", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock"),
@@ -1882,7 +2177,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
                         " (fitted.nest_issue * float(estimate.part25 * 6 + cdiv(tile.k, estimate.part17) *"
                         " estimate.part18 + cdiv(tile.k, estimate.part17) * estimate.part22 * 2) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.k, estimate.part17) * estimate.part18,"
@@ -1894,7 +2189,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part31) == estimate.part16"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part23)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part32 > 1 else 0.0))) +"
-                        " float(estimate.part4) * (fitted.nest_issue *"
+                        " estimate.part12 * (fitted.nest_issue *"
                         " float(estimate.part18 * 21 + estimate.part22 * estimate.part18 *"
                         " (3 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
                         " (28 if act != 'silu' and act == 'gelu' else 0) +"
@@ -1924,8 +2219,8 @@ DESCRIPTION = runtime.Description(
                         " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(max(float(estimate.part32 - 1) *"
-                        " (0.0 + estimate.part9 + estimate.part11 + estimate.part11), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
+                        " (0.0 + estimate.part8 + estimate.part10 + estimate.part10), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part7 * 4.0)), 0.0), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -1933,8 +2228,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part39",
                     (
-                        "0.0 + estimate.part5 * (3.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + float(estimate.part4) *"
+                        "0.0 + float(estimate.part5) * (3.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + estimate.part12 *"
                         " (2.0 / estimate.part38) + 1.0 * (0.0 / estimate.part38)"
                     ),
                 ),

@@ -380,6 +380,82 @@ def gated_linear_attention_backward_s_chunked_staged(
                 s = s_next
 
 
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_s_chunked_hopper_factors(
+    k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_key_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    h_tiles, tile_t, D, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr,
+    k_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc), (k_at_2, g_at_2))
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        to_end = kl.decay_to_end(logs, False)
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc), (k_at, g_at))
+    hopper.close_ring(keys)
+
+
 @gluon.jit(do_not_specialize=["N", "H"])
 def gated_linear_attention_backward_s_chunked_hopper_chunks(
     v_ptr, cu_ptr, first_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_key_ptr, s_checkpoints_2_ptr,
@@ -1085,6 +1161,134 @@ def gated_linear_attention_backward_ds_chunked_staged(
         tl.store(dfirst_ptrs, ds, e_mask & d_mask)
 
 
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_ptr, chunk_key_2_ptr, chunk_scores_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr,
+    q_desc, g_desc, k_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (q_desc, g_desc, k_desc), (q_at_2, g_at_2, k_at_2))
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total = tl.sum(tl.where(d_mask_2, q_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_2_first = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first_2 + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[2].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_key_2_first = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first_2 * chunk_key_2_stride_3
+        )
+        q = keys_slot[0].load(LAYOUT)
+        vector = tl.where(t_mask & d_mask, q.to(tl.float32) * tl.exp(g.to(tl.float32)), 0.0)
+        key = (vector * to_end).to(T)
+        hopper.store_tile(chunk_key_2_first, chunk_key_2_stride_2, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (q_desc, g_desc, k_desc), (q_at, g_at, k_at))
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores = kl.only_seen(scores, 1, True).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    hopper.close_ring(keys)
+
+
 @gluon.jit(do_not_specialize=["N", "H"])
 def gated_linear_attention_backward_ds_chunked_hopper_chunks(
     do_ptr, dlast_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, chunk_vectors_2_ptr, chunk_query_ptr,
@@ -1690,6 +1894,7 @@ def gated_linear_attention_backward_checkpointed_chunks_chunks_2(
     """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
     Writes dq, dk, dg."""
     LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
     pid = tl.program_id(0).to(INT)
     slot = pid // h_tiles
     h = pid % h_tiles
@@ -1704,7 +1909,6 @@ def gated_linear_attention_backward_checkpointed_chunks_chunks_2(
     if chunk * BLOCK_T >= cu_next - cu:
         return
     steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
-    t = cu + steps
     t_mask = steps < cu_next - cu
     values = hopper.make_ring((hopper.allocate(T, 1, HEIGHT, WIDTH_2), hopper.allocate(T, 1, HEIGHT, WIDTH_2)), True, 1)
     keys = hopper.make_ring(
@@ -1736,6 +1940,9 @@ def gated_linear_attention_backward_checkpointed_chunks_chunks_2(
         )
     hopper.wait_full(values, 0, True)
     values_slot = hopper.tiles(values, 0)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
     v = values_slot[0].load(LAYOUT)
     do = values_slot[1].load(LAYOUT)
     total = tl.sum(tl.where(e_mask, v.to(tl.float32) * do.to(tl.float32), 0.0), 1, keep_dims=True)
@@ -1834,34 +2041,49 @@ def gated_linear_attention_backward_checkpointed_chunks_chunks_2(
                 read_2 += across_2
                 product = kl.add_around(product, across_2 * (k * scale_2) + across * (vector * scale_3), half)
                 half *= 2
-        k = keys_slot[1].load(LAYOUT)
         if HAS_DQ:
-            # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+            d = first_2 + hopper.lanes(BLOCK_D_2, 1, BY_ROWS, INT)
             dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
             dg = tl.exp(g.to(tl.float32))
+            k = keys_slot[1].load(LAYOUT)
             read_plus_total = read * dg + total * k.to(tl.float32)
-            tl.store(dq_ptrs, (read_plus_total * scale).to(T), t_mask & d_mask)
+            d_mask_2 = d < D
+
+            # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+            tl.store(dq_ptrs, gl.convert_layout((read_plus_total * scale).to(T), BY_ROWS), t_mask_2 & d_mask_2)
         if HAS_DQ:
             dg = tl.exp(g.to(tl.float32))
+            k = keys_slot[1].load(LAYOUT)
             read_plus_total = read * dg + total * k.to(tl.float32)
             probe += tl.sum(tl.where(t_mask & d_mask, read_plus_total, 0.0), 1, keep_dims=True)
-        q = keys_slot[2].load(LAYOUT)
         if HAS_DK:
-            # dk[t, h, d] = sum(e: dold * v[t, h, e])
+            d = first_2 + hopper.lanes(BLOCK_D_2, 1, BY_ROWS, INT)
             dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
-            tl.store(dk_ptrs, (read_2 + total_2 * scale * q.to(tl.float32)).to(T), t_mask & d_mask)
+            q = keys_slot[2].load(LAYOUT)
+            dk_out = (read_2 + total_2 * scale * q.to(tl.float32)).to(T)
+            d_mask_2 = d < D
+
+            # dk[t, h, d] = sum(e: dold * v[t, h, e])
+            tl.store(dk_ptrs, gl.convert_layout(dk_out, BY_ROWS), t_mask_2 & d_mask_2)
         if HAS_DK:
+            q = keys_slot[2].load(LAYOUT)
             read_term = tl.where(t_mask & d_mask, read_2 + total_2 * scale * q.to(tl.float32), 0.0)
             probe += tl.sum(read_term, 1, keep_dims=True)
-        product *= tl.exp2(logs * -1)
         if HAS_DG:
-            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            d = first_2 + hopper.lanes(BLOCK_D_2, 1, BY_ROWS, INT)
             dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
-            product_plus_read = product + read * scale * q.to(tl.float32)
+            product_2 = product * tl.exp2(logs * -1)
+            q = keys_slot[2].load(LAYOUT)
+            product_plus_read = product_2 + read * scale * q.to(tl.float32)
             dg = tl.exp(g.to(tl.float32))
-            tl.store(dg_ptrs, product_plus_read * dg, t_mask & d_mask)
+            d_mask_2 = d < D
+
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            tl.store(dg_ptrs, gl.convert_layout(product_plus_read * dg, BY_ROWS), t_mask_2 & d_mask_2)
         if HAS_DG:
-            product_plus_read = product + read * scale * q.to(tl.float32)
+            product_2 = product * tl.exp2(logs * -1)
+            q = keys_slot[2].load(LAYOUT)
+            product_plus_read = product_2 + read * scale * q.to(tl.float32)
             probe += tl.sum(tl.where(t_mask & d_mask, product_plus_read, 0.0), 1, keep_dims=True)
         if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
             hopper.synchronise()
@@ -2245,9 +2467,9 @@ def gated_linear_attention_backward_s_scan(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2262,9 +2484,9 @@ def gated_linear_attention_backward_s_scan(
             + (
                 t - cu
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2292,9 +2514,9 @@ def gated_linear_attention_backward_s_scan(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2308,9 +2530,9 @@ def gated_linear_attention_backward_s_scan(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2363,9 +2585,9 @@ def gated_linear_attention_backward_s_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2392,9 +2614,9 @@ def gated_linear_attention_backward_s_loop(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2409,9 +2631,9 @@ def gated_linear_attention_backward_s_loop(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2424,9 +2646,9 @@ def gated_linear_attention_backward_s_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2436,6 +2658,224 @@ def gated_linear_attention_backward_s_loop(
         s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
         tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
         s = s_next
+
+
+@gluon.jit(do_not_specialize=["N", "B"])
+def gated_linear_attention_backward_s_loop_hopper(
+    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
+    d_tiles, h_tiles, D, E, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr,
+    BLOCK_T: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    s_checkpoints."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_E, 1, LANES, WARPS)
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = d < D
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_E), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = d_2 < D
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    g_ptrs_2 = g_ptr + t_3 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+    g_ahead = tl.load(g_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    v_ptrs_2 = v_ptr + t_3 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+    v_ahead = tl.load(v_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    s_checkpoints_offset = d * s_checkpoints_stride_2
+    s_checkpoints_offset_2 = e * s_checkpoints_stride_3
+    for chunk in range(0, tiles):
+        vector_steps = hopper.share_steps(tl.exp(g_ahead), BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        v_2 = v_ahead.to(tl.float32)
+        v_steps = hopper.share_steps(v_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        g_ptrs = g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+        g_ahead = tl.load(g_ptrs, t_mask & d_mask_2, other=0.0)
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+        v_ahead = tl.load(v_ptrs, t_mask & e_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                k = hopper.load_step(k_steps, at, 0, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                t = tl.cast(first + at, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                k = hopper.load_step(k_steps, step, 0, LAYOUT)
+                v = hopper.load_step(v_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                t = tl.cast(first + step, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "H", "B"])
@@ -2529,9 +2969,9 @@ def gated_linear_attention_backward_checkpointed_loop(
     chunk_length = (
         tl.cast(1, INT)
         << tl.where(
-            N >> 11 >= B + 1 - 1, 6,
+            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
             tl.where(
-                N >> 9 >= B + 1 - 1, 5,
+                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                 tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
             )
         )
@@ -2541,9 +2981,9 @@ def gated_linear_attention_backward_checkpointed_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2560,9 +3000,9 @@ def gated_linear_attention_backward_checkpointed_loop(
         s_checkpoints_index = (
             first - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2577,9 +3017,9 @@ def gated_linear_attention_backward_checkpointed_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2613,9 +3053,9 @@ def gated_linear_attention_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -2633,9 +3073,9 @@ def gated_linear_attention_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2661,9 +3101,9 @@ def gated_linear_attention_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -2678,9 +3118,9 @@ def gated_linear_attention_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2744,16 +3184,17 @@ def gated_linear_attention_backward_dv_tokens_flat(
     dv_stride_0, dv_stride_1, dv_stride_2,
     readout_stride_0, readout_stride_1, readout_stride_2,
     B, N,
-    INT: tl.constexpr, BLOCK_T_H_E: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, H: tl.constexpr,
-    E: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H_E: tl.constexpr, PEEL: tl.constexpr, HAS_DV: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T_H_E: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    want_dv: tl.constexpr, H: tl.constexpr, E: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H_E: tl.constexpr,
+    PEEL: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dv."""
     pid_t_h_e = tl.program_id(0).to(INT)
     t_h_e = pid_t_h_e * BLOCK_T_H_E + tl.arange(0, BLOCK_T_H_E).to(INT)
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h_e == 0)
+            if want_dv:
+                kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h_e == 0)
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     t_h_e_test = (t_h_e < kl.multiple_of(N * H * E, ALIGN)) | EVEN_T_H_E
@@ -2774,8 +3215,8 @@ def gated_linear_attention_backward_dv_tokens(
     readout_stride_0, readout_stride_1, readout_stride_2,
     e_tiles, h_tiles, E, N, H, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, PEEL: tl.constexpr,
-    HAS_DV: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    want_dv: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
+    PEEL: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dv."""
     pid = tl.program_id(0).to(INT)
@@ -2788,7 +3229,8 @@ def gated_linear_attention_backward_dv_tokens(
     pid_e = pid % e_tiles
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
+            if want_dv:
+                kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     e_shift = t * readout_stride_0 + h * readout_stride_1
@@ -2810,6 +3252,69 @@ def gated_linear_attention_backward_dv_tokens(
         )
         dv_out = tl.where(t < cu, readout, 0.0).to(T)
         kl.store_row(dv_ptrs, dv_out, t_mask & h_mask, e_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["H", "B", "N"])
+def gated_linear_attention_backward_dv_segments_segments(
+    cu_ptr, dv_ptr, readout_ptr,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    h_tiles, b_tiles, e_tiles, E, H, B, N,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, HAS_DV: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid % h_tiles if OUTER_FIRST else pid // b_tiles // e_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < H
+    pid_e = pid // h_tiles % e_tiles if OUTER_FIRST else pid // b_tiles % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :, None]
+    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+    pid_b = pid // h_tiles // e_tiles if OUTER_FIRST else pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DV:
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                dv_ptrs = dv_ptr + kl.multiple_of(t * dv_stride_0 + h * dv_stride_1, ALIGN_2) + e * dv_stride_2
+                dv_mask = t_mask & h_mask & e_mask & b_mask
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), dv_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        readout_ptrs = (
+            readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN) + e * readout_stride_2
+        )
+        readout = tl.load(readout_ptrs, t_mask & h_mask & e_mask & b_mask)
+        if HAS_DV:
+            # dv[t, h, e] = sum(d: dold * k[t, h, d])
+            dv_ptrs = dv_ptr + kl.multiple_of(t * dv_stride_0 + h * dv_stride_1, ALIGN) + e * dv_stride_2
+            dv_out = tl.where(b < B, readout, 0.0).to(T)
+            tl.store(dv_ptrs, dv_out, t_mask & h_mask & e_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["H", "B", "N", "split_t"])
@@ -2873,6 +3378,322 @@ def gated_linear_attention_backward_dv_looped(
             tl.store(
                 dv_ptrs, tl.where(b < B, readout, 0.0).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES
             )
+
+
+@gluon.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def gated_linear_attention_backward_checkpointed_loop_hopper(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dfirst_ptr, s_checkpoints_ptr,
+    readout_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    d_tiles, h_tiles, D, E, checkers, points, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DG: tl.constexpr, HAS_DLAST: tl.constexpr,
+    BLOCK_T: tl.constexpr, UNROLLED: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    dq, dk, dg, readout, dfirst, s_chunk."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_E, 1, LANES, WARPS)
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.points_layout(WARPS)).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "gated_linear_attention_backward: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = d < D
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DQ:
+                # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                dq_ptrs = dq_ptr + row * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DK:
+                # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                dk_ptrs = dk_ptr + row * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
+                tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + row * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), d_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = hopper.spread(dlast_float32, (BLOCK_D, BLOCK_E), LAYOUT)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    tiles_term_2 = tl.maximum(tiles - 1, 0) * BLOCK_T
+    steps_2 = tiles_term_2 + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    do_ptrs_2 = do_ptr + t_3 * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2
+    do_ahead = tl.load(do_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    v_ptrs_2 = v_ptr + t_3 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+    v_ahead = tl.load(v_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = d_2 < D
+    steps_2 = tiles_term_2 + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    q_ptrs_2 = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_ahead = tl.load(q_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    g_ptrs_2 = g_ptr + t_3 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+    g_ahead = tl.load(g_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    readout_offset = e * readout_stride_2
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        do_2 = do_ahead.to(tl.float32)
+        do_steps = hopper.share_steps(do_2, BLOCK_T)
+        vector_steps = hopper.share_steps(do_2 * scale, BLOCK_T)
+        v_2 = v_ahead.to(tl.float32)
+        v_steps = hopper.share_steps(v_2, BLOCK_T)
+        q_2 = q_ahead.to(tl.float32)
+        q_steps = hopper.share_steps(q_2, BLOCK_T)
+        vector_steps_2 = hopper.share_steps(tl.exp(g_ahead), BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        tiles_term = tl.maximum(tiles - 1 - (chunk + 1), 0) * BLOCK_T
+        steps = tiles_term + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e_2 * do_stride_2
+        do_ahead = tl.load(do_ptrs, t_mask & e_mask_2, other=0.0)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+        v_ahead = tl.load(v_ptrs, t_mask & e_mask_2, other=0.0)
+        steps = tiles_term + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q_ahead = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
+        g_ptrs = g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+        g_ahead = tl.load(g_ptrs, t_mask & d_mask_2, other=0.0)
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        s_checkpoints_index = (
+            first - cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        s_checkpoints_index = cu_plus_b + s_checkpoints_index
+        s_checkpoints_ptrs = (
+            s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+            + d * s_checkpoints_stride_2 + e * s_checkpoints_stride_3
+        )
+        s_checkpoints_index_test = (
+            s_checkpoints_index
+            < (
+                N
+                >> tl.where(
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                    tl.where(
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                        tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                    )
+                )
+            )
+            + (B + 1 - 1)
+        )
+        s_checkpoints_mask = d_mask & e_mask & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+        s_checkpoints = tl.load(s_checkpoints_ptrs, s_checkpoints_mask)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        s = hopper.spread(s_checkpoints, (BLOCK_D, BLOCK_E), LAYOUT)
+        s_chunk = hopper.allocate_steps(s, BLOCK_T)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                s_chunk.index(at).store(s)
+                k = hopper.load_step(k_steps, at, 0, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                s = s_next
+        if UNROLLED > 1:
+            for step_2 in range(whole, count):
+                s_chunk.index(step_2).store(s)
+                k = hopper.load_step(k_steps, step_2, 0, LAYOUT)
+                v = hopper.load_step(v_steps, step_2, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps_2, step_2, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                s = s_next
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = count - 1 - (group + step)
+                do = hopper.load_step(do_steps, at, 1, LAYOUT)
+                q = hopper.load_step(q_steps, at, 0, LAYOUT)
+                recalled = s_chunk.index(at).load(LAYOUT)
+                k = hopper.load_step(k_steps, at, 0, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 1, LAYOUT)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + vector * q
+                vector = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * vector
+                t = tl.cast(first + at, INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * recalled
+
+                # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                total = tl.sum(tl.where(e_mask, do * (old + k * v), 0.0), 1, keep_dims=True)
+
+                # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                total_2 = tl.sum(tl.where(e_mask, dold * v, 0.0), 1, keep_dims=True)
+
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                total_3 = tl.sum(tl.where(e_mask, dold * recalled, 0.0), 1, keep_dims=True)
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                total_4 = tl.sum(tl.where(d_mask, dold * k, 0.0), 0, keep_dims=True)
+                if HAS_DQ:
+                    # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                    dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+                    tl.store(dq_ptrs, (total * scale).to(T), d_mask)
+                if HAS_DK:
+                    # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                    tl.store(dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2, total_2.to(T), d_mask)
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2, total_3 * vector, d_mask)
+                readout_ptrs = readout_ptr + t * readout_stride_0 + h * readout_stride_1 + readout_offset
+                tl.atomic_add(readout_ptrs, total_4, e_mask, sem="relaxed")
+                ds = ds_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                at = count - 1 - step
+                do = hopper.load_step(do_steps, at, 1, LAYOUT)
+                q = hopper.load_step(q_steps, at, 0, LAYOUT)
+                recalled = s_chunk.index(at).load(LAYOUT)
+                k = hopper.load_step(k_steps, at, 0, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 1, LAYOUT)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + vector * q
+                vector = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * vector
+                t = tl.cast(first + at, INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * recalled
+
+                # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                total = tl.sum(tl.where(e_mask, do * (old + k * v), 0.0), 1, keep_dims=True)
+
+                # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                total_2 = tl.sum(tl.where(e_mask, dold * v, 0.0), 1, keep_dims=True)
+
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                total_3 = tl.sum(tl.where(e_mask, dold * recalled, 0.0), 1, keep_dims=True)
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                total_4 = tl.sum(tl.where(d_mask, dold * k, 0.0), 0, keep_dims=True)
+                if HAS_DQ:
+                    # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                    dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+                    tl.store(dq_ptrs, (total * scale).to(T), d_mask)
+                if HAS_DK:
+                    # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                    tl.store(dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2, total_2.to(T), d_mask)
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2, total_3 * vector, d_mask)
+                readout_ptrs = readout_ptr + t * readout_stride_0 + h * readout_stride_1 + readout_offset
+                tl.atomic_add(readout_ptrs, total_4, e_mask, sem="relaxed")
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+        tl.store(dfirst_ptrs, ds, d_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -3284,4 +4105,4 @@ def gated_linear_attention_backward_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="c6db322cac6b")
+KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="6cf6b968fc1d")

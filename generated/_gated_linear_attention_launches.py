@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention",
-    digest="a1905d9a7e50",
+    digest="57878488f5c1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -56,7 +56,7 @@ DESCRIPTION = runtime.Description(
             name="chunked",
             digest="1b2cd1d48a43",
             applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -67,7 +67,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
                     ),
@@ -99,7 +99,7 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
                 ("estimate.part5", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
@@ -157,7 +157,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
                 (
                     "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
                     " gpu.warp_size"
@@ -237,7 +237,7 @@ DESCRIPTION = runtime.Description(
             name="chunked_staged",
             digest="319897ffe86e",
             applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -248,7 +248,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
                     ),
@@ -294,7 +294,7 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
                 ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
                 ("estimate.part4", "bytes_of(T) * estimate.part3 * H * tile.t * max(next_power_of_2(D), 16)"),
@@ -382,7 +382,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
                 (
                     "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
                     " gpu.warp_size"
@@ -509,10 +509,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_hopper",
-            digest="0fa5ebf49f37",
+            digest="ef0e87be6fdb",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
-                " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.v and stride1.v == 1"
+                " and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.v and stride1.v == 1"
                 " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
                 " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
                 " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
@@ -520,7 +520,7 @@ DESCRIPTION = runtime.Description(
                 " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
                 " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
             ),
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -534,7 +534,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
                     ),
@@ -550,39 +550,62 @@ DESCRIPTION = runtime.Description(
                         " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
                     ),
                 ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g"
+                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                        " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                        " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1 else 'pointers'"
+                    ),
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
-                " bytes_of(T) * estimate.part2 + bytes_of(T) * estimate.part2 + estimate.part5) / rate.memory,"
-                " (0.0 + estimate.part6 + estimate.part6 +"
-                " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part9 + estimate.part9 +"
-                " float(estimate.part5)) / rate.l2, estimate.part10 * (estimate.part12 + estimate.part14) /"
-                " rate.clock, max(estimate.part10 /"
-                " max(min(min(rate.registers / (min(estimate.part11, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part15), 32.0), 1.0), 1.0) *"
-                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part14 + estimate.part12 * 1.0) + 600.0) /"
-                " rate.clock) if B + 1 > 1 else 0.0) +"
+                " overlapped(estimate.part6, estimate.part11, estimate.part12 * (estimate.part16 + estimate.part18) /"
+                " rate.clock, max(estimate.part12 /"
+                " max(min(min(rate.registers / (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part19), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part18 + estimate.part16 * 1.0) + 600.0) /"
+                " rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part16 if given.first else 0) +"
-                " estimate.part0 + estimate.part17 + estimate.part17 + estimate.part16 + estimate.part5) /"
-                " rate.memory, (0.0 + estimate.part18 + float(estimate.part16 if given.first else 0) * estimate.part19"
-                " + estimate.part18 + estimate.part20 + estimate.part20 +"
-                " (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18 else float(estimate.part16)) *"
-                " estimate.part19 + float(estimate.part5 * tiles(E, tile.e))) / rate.l2,"
-                " float(estimate.part22 * cdiv(estimate.part1, tile.t)) * (estimate.part25 + estimate.part26) /"
-                " rate.clock, max(float(estimate.part22) /"
-                " max(min(min(rate.registers / (min(estimate.part24, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part15), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " overlapped(estimate.part6, estimate.part11, estimate.part12 * (estimate.part21 + estimate.part18) /"
+                " rate.clock, max(estimate.part12 /"
+                " max(min(min(rate.registers / (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_fetched_factors_latency + estimate.part18 + estimate.part21 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part22 if given.first else 0) +"
+                " estimate.part0 + estimate.part23 + estimate.part23 + estimate.part22 + estimate.part5) /"
+                " rate.memory, (0.0 + estimate.part24 + float(estimate.part22 if given.first else 0) * estimate.part25"
+                " + estimate.part24 + estimate.part26 + estimate.part26 +"
+                " (estimate.part27 if abs(estimate.part27) >= 4.611686018427388e+18 else float(estimate.part22)) *"
+                " estimate.part25 + float(estimate.part5 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part28 * cdiv(estimate.part1, tile.t)) * (estimate.part31 + estimate.part32) /"
+                " rate.clock, max(float(estimate.part28) /"
+                " max(min(min(rate.registers / (min(estimate.part30, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part19), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(cdiv(estimate.part1, tile.t)) *"
-                " (450.0 * fitted.scan_hopper_latency + estimate.part26 + estimate.part25 * 1.0) + 600.0) /"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part32 + estimate.part31 * 1.0) + 600.0) /"
                 " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
                 ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
                 ("estimate.part4", "bytes_of(T) * estimate.part3 * H * tile.t * max(next_power_of_2(D), 16)"),
@@ -593,63 +616,84 @@ DESCRIPTION = runtime.Description(
                         " estimate.part4 + estimate.part4 + bytes_of(T) * estimate.part3 * H * tile.t * tile.t"
                     ),
                 ),
-                ("estimate.part6", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part7", "float(B * H) * float(D)"),
-                ("estimate.part8", "4.0 * min(estimate.part7 * float(estimate.part1), float(N * H) * float(D))"),
                 (
-                    "estimate.part9",
+                    "estimate.part6",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) *"
+                        " estimate.part2 + bytes_of(T) * estimate.part2 + estimate.part5) / rate.memory"
+                    ),
+                ),
+                ("estimate.part7", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part8", "float(B * H) * float(D)"),
+                ("estimate.part9", "4.0 * min(estimate.part8 * float(estimate.part1), float(N * H) * float(D))"),
+                (
+                    "estimate.part10",
                     (
                         "float(bytes_of(T) * estimate.part2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
-                ("estimate.part10", "float(cdiv(tiles(estimate.part3, 1) * tiles(H, 1), gpu.sms))"),
                 (
                     "estimate.part11",
                     (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
+                        "(0.0 + estimate.part7 + estimate.part7 +"
+                        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2)) * max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " estimate.part10 + estimate.part10 + float(estimate.part5)) / rate.l2"
                     ),
                 ),
+                ("estimate.part12", "float(cdiv(tiles(estimate.part3, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part13", "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48)"),
+                ("estimate.part14", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
+                ("estimate.part15", "32.0 + estimate.part14 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part12",
+                    "estimate.part16",
                     (
-                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48) *"
-                        " fitted.scan_factors_issue + 4.0 * max(estimate.part11 - 255.0, 0.0) *"
+                        "(estimate.part13 * fitted.scan_factors_issue + 4.0 * max(estimate.part15 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part13", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
-                    "estimate.part14",
+                    "estimate.part18",
                     (
-                        "float(estimate.part13 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+                        "float(estimate.part17 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
                         " max(next_power_of_2(D), 16)) / rate.mma"
                     ),
                 ),
-                ("estimate.part15", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part16", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part17", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part18", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part19", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part20", "float(estimate.part17) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part21", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part7 * float(E))"),
-                ("estimate.part22", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part23", "2 * max(next_power_of_2(D), 16)"),
-                ("estimate.part24", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part19", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part20", "32.0 + estimate.part14 / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part25",
+                    "estimate.part21",
                     (
-                        "(float(tile.t * tile.e * 4 + estimate.part23 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
-                        " max(estimate.part24 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "(estimate.part13 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part20 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part26", "float(estimate.part13 * tile.e * (estimate.part23 + tile.t)) / rate.mma"),
+                ("estimate.part22", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part23", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part24", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part25", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part26", "float(estimate.part23) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part27", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part8 * float(E))"),
+                ("estimate.part28", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part29", "2 * max(next_power_of_2(D), 16)"),
+                ("estimate.part30", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part31",
+                    (
+                        "(float(tile.t * tile.e * 4 + estimate.part29 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+                        " max(estimate.part30 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part32", "float(estimate.part17 * tile.e * (estimate.part29 + tile.t)) / rate.mma"),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.53"),
                 ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_fetched_factors_latency", "1.2"),
+                ("fitted.scan_dram", "1.53"),
                 ("fitted.scan_hopper_latency", "1.64"),
                 ("fitted.scan_factors_issue", "0.473"),
+                ("fitted.scan_fetched_factors_issue", "0.35"),
                 ("fitted.scan_hopper_issue", "0.747"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
@@ -665,6 +709,21 @@ DESCRIPTION = runtime.Description(
                 ),
                 "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                    " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1"
+                ),
             ),
             sensible=(
                 "tile.e <= (128 if E > 64 else 64)",
@@ -705,7 +764,10 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "gated_linear_attention_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
+                        " else 0"
+                    ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "g", "cu", "chunk_vectors", "chunk_query", "chunk_key", "chunk_scores"),
@@ -714,6 +776,68 @@ DESCRIPTION = runtime.Description(
                         "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap", "tile.t",
                         "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
+                        " else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "g", "cu", "chunk_vectors", "chunk_query", "chunk_key", "chunk_scores"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "D",
+                        "B",
+                        "N",
+                        "min(8 * config.warps, 64) * 4 // config.warps",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                            " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps",
+                        "8 * config.warps",
+                        "max(next_power_of_2(D), 16)",
+                        "8 * config.warps",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -906,7 +1030,7 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -930,7 +1054,7 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
                 ("estimate.part5", "float(estimate.part0 * tiles(H, tile.h) * tiles(E, tile.e)) * 8.0"),
@@ -1035,6 +1159,195 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="loop_hopper",
+            digest="c9f6f9c1d4ff",
+            applies=(
+                "gpu.capability == 90 and 4 * (next_power_of_2(D) * 3 + 1) <= gpu.shared_bytes // 2"
+                " and next_power_of_2(D) <= 2048"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8),
+                    (
+                        "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                        " max(tile.e * next_power_of_2(D) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "lanes.d",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(min(next_power_of_2(D), gpu.warp_size),"
+                        " max(2 * config.warps * gpu.warp_size // tile.e, config.warps * gpu.warp_size // tile.e, 1)"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps * gpu.warp_size // tile.e, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) *"
+                " estimate.part3 + estimate.part4 + estimate.part1) / rate.memory,"
+                " (0.0 + estimate.part5 + float(estimate.part1 if given.first else 0) * estimate.part6 +"
+                " estimate.part5 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
+                " max(32.0 / float(4 * next_power_of_2(D)), 1.0) + estimate.part7 + estimate.part8 + estimate.part7 +"
+                " estimate.part8 + (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18"
+                " else float(estimate.part1)) * estimate.part6) / rate.l2, float(estimate.part10 * estimate.part2) *"
+                " (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part10) / max(min(min(rate.registers /"
+                " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(config.warps * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t * (next_power_of_2(D) * 3 + tile.e) + 1024), 32))), 1.0),"
+                " 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part2) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 1.0)) *"
+                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part13 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
+                ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
+                ("estimate.part5", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part6", "max(32.0 / float(4 * tile.e), 1.0)"),
+                (
+                    "estimate.part7",
+                    (
+                        "float(bytes_of(T) * estimate.part3 * tiles(E, tile.e)) *"
+                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
+                    ),
+                ),
+                ("estimate.part8", "float(estimate.part4) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part9", "4.0 * min(float(B * H) * float(E) * float(D), float(B * H) * float(D) * float(E))"),
+                ("estimate.part10", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part11", "max(tile.e * lanes.d, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part12",
+                    (
+                        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "((float(3 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) +"
+                        " max(tile.e, config.warps * gpu.warp_size) + next_power_of_2(D) * 11 + tile.e + 3 *"
+                        " config.warps * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d) + estimate.part11) +"
+                        " 2.0 * (log2(float(lanes.d)) * 1.0) * float(estimate.part11) - 0.0) *"
+                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
+                ("invariance.batch", "N + H + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+            ),
+            legal=(
+                "tile.e * next_power_of_2(D) <= 65536",
+                "4 * tile.t * (next_power_of_2(D) * 3 + tile.e) <= gpu.shared_bytes // 2",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+                "lanes.d <= next_power_of_2(D)",
+                "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
+                "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_linear_attention_loop_hopper",
+                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "g", "cu", "first", "o", "last"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "next_power_of_2(D)",
+                        "tile.e",
+                        "lanes.d",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "divides(tile.e, E)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "dtype(T)",
+                        "given.first",
+                        "tile.t",
+                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="stepwise",
             digest="f77668f67430",
             preferred="next_power_of_2(D) > 32768",
@@ -1061,7 +1374,7 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "min(B * H * D * estimate.part2, N * H * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part2, N * H * E)"),
                 ("estimate.part5", "float(estimate.part0 * tiles(H, 1) * tiles(E, 1)) * 8.0"),

@@ -261,20 +261,22 @@ def gated_linear_backward_dw_hopper(
     N, K, splits, n_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
     SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    PARTS: tl.constexpr, X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    EVEN_M: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    EVEN_M: tl.constexpr, act: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc, dw_rest_desc,
+    dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2, dw_rest_3_desc_2,
 ):
     """One warp group loads, and two multiply. Writes dw."""
-    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,), BLOCK_M, DY_TRANSPOSED)
-    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_2_TRANSPOSED)
-    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_TRANSPOSED)
-    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
-    x_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,), BLOCK_M, DY_TRANSPOSED, False)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_2_TRANSPOSED, False)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_N,), BLOCK_M, SAVED_Z_TRANSPOSED, False)
+    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED, JOINED)
+    x_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED, JOINED)
     ring = hopper.make_operand_ring(
-        dy_tiles + saved_z_2_tiles + saved_z_tiles + x_tiles + x_tiles_2, True, False, 1 if PINGPONG else 2
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + x_tiles + x_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -282,9 +284,10 @@ def gated_linear_backward_dw_hopper(
             (
                 gated_linear_backward_dw_hopper_producer,
                 (
-                    ring, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_M, PARTS,
-                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST, X_TRANSPOSED, dy_desc,
-                    saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc
+                    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2, splits, n_tiles, k_tiles, M,
+                    INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_M, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc,
+                    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
@@ -292,10 +295,11 @@ def gated_linear_backward_dw_hopper(
                 (
                     0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2, dw_ptr, partial_ptr,
                     dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N,
-                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
-                    SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, PIECES, EVEN_K, dw_desc, dw_rest_desc, dw_desc_2,
-                    dw_rest_desc_2
+                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_M, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, JOINED,
+                    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+                    dw_rest_3_desc_2
                 )
             ),
             (
@@ -303,10 +307,11 @@ def gated_linear_backward_dw_hopper(
                 (
                     1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2, dw_ptr, partial_ptr,
                     dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_N,
-                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
-                    SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, PIECES, EVEN_K, dw_desc, dw_rest_desc, dw_desc_2,
-                    dw_rest_desc_2
+                    K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_N, BLOCK_K, BLOCK_M, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_M, act, T, X_TRANSPOSED, JOINED,
+                    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+                    dw_rest_3_desc_2
                 )
             ),
         ],
@@ -317,12 +322,13 @@ def gated_linear_backward_dw_hopper(
 
 @gluon.jit
 def gated_linear_backward_dw_hopper_producer(
-    ring,
+    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, x_tiles, x_tiles_2,
     splits, n_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
-    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -337,12 +343,19 @@ def gated_linear_backward_dw_hopper_producer(
             dy_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), DY_TRANSPOSED)
             saved_z_2_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), SAVED_Z_2_TRANSPOSED)
             saved_z_at = hopper.part_coordinates((), n_start, k_tile, (BLOCK_N,), SAVED_Z_TRANSPOSED)
-            x_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST)[:PARTS], X_TRANSPOSED)
-            hopper.tma_load(
+            x_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED)
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_N,))
+            saved_z_2_parts = hopper.parts_in_slot(ring, step, saved_z_2_tiles, (BLOCK_N,))
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_N,))
+            x_parts = hopper.parts_in_slot(ring, step, x_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            x_parts_2 = hopper.parts_in_slot(ring, step, x_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            hopper.load_parts(
                 ring, step,
-                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (x_desc, x_rest_desc)[:PARTS]
-                + (x_desc, x_rest_desc)[:PARTS],
-                dy_at + saved_z_2_at + saved_z_at + x_at + x_at
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,)
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + x_at + x_at,
+                dy_parts + saved_z_2_parts + saved_z_parts + x_parts + x_parts_2
             )
             step += 1
 
@@ -353,19 +366,31 @@ def gated_linear_backward_dw_hopper_consumer(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, n_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
-    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
-    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr,
-    T: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
+    EVEN_M: tl.constexpr, act: tl.constexpr, T: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+    dw_rest_3_desc_2,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (64, 64, 64, 64)
+    PIECE_WIDTHS: tl.constexpr = (
+        MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+        REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, False),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, False)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     dw_staging_2 = hopper.allocate_staging((dw_desc_2, dw_rest_desc_2)[:PARTS]) if dw_desc_2 is not None else ()
@@ -385,10 +410,10 @@ def gated_linear_backward_dw_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[n, k] = sum(m: T(t10) * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
 
             # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -452,8 +477,11 @@ def gated_linear_backward_dw_hopper_consumer(
                             else:
                                 t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
                             dy = tl.where(m_mask, t10, 0).to(T)
-                            b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, x_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                X_TRANSPOSED
+                            )
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1, JOINED)
                             if stack == 0 and chunk > 0:
                                 hopper.release(ring, number - 1)
                             dy = hopper.first_operand(
@@ -482,17 +510,20 @@ def gated_linear_backward_dw_hopper_consumer(
                             else:
                                 t4 = 0.5 * saved_z * t3
                             dy = tl.where(m_mask, dy.to(tl.float32) * t4, 0).to(T)
-                            b = hopper.second_operands(ring, number, x_tiles_2, X_TRANSPOSED)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, x_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                X_TRANSPOSED
+                            )
                             total_acc_2 = hopper.multiply_into(
                                 total_acc_2, stack, dy, b, False,
-                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
                     hopper.release(ring, step + (COUNT - 1))
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = n_start + (HALF * STACKED + subtile // PARTS) * 64
                         n_out = (
@@ -500,19 +531,17 @@ def gated_linear_backward_dw_hopper_consumer(
                             + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
                         )
                         n_out_mask = n_out < N
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = n_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = n_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -521,18 +550,13 @@ def gated_linear_backward_dw_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                False
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                     else:
                         first_row = n_start + (HALF * STACKED + subtile // PARTS) * 64
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
                         n_moved = (
                             first_row
                             + hopper.lanes(
@@ -546,16 +570,15 @@ def gated_linear_backward_dw_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         n_moved_mask = n_moved < N
-                        k_moved_mask = (k_moved < K) | EVEN_K
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
+                        k_moved_mask = k_moved < K
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
 
                         # dw[n, k] = sum(m: T(t10) * x[m, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_offset = k_moved * dw_stride_1
@@ -569,9 +592,10 @@ def gated_linear_backward_dw_hopper_consumer(
 
                         # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
                         if dw_desc_2 is not None:
-                            hopper.tma_store(
-                                (dw_desc_2, dw_rest_desc_2)[subtile % PARTS], (first_row, first_column), total_2.to(T),
-                                dw_staging_2[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc_2, dw_rest_desc_2, dw_rest_2_desc_2, dw_rest_3_desc_2)[subtile % PARTS],
+                                (first_row, first_column), total_2.to(T), dw_staging_2[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_offset = k_moved * dw_stride_1
@@ -954,26 +978,37 @@ def gated_linear_backward_dw_staged_operands_hopper(
     dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
     N, K, splits, n_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
-    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dw_desc,
-    dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, x_desc, x_rest_desc,
+    x_rest_2_desc, x_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc, dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc,
+    dw_rest_2_desc_2, dw_rest_3_desc_2,
 ):
     """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
     dw."""
     dy_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_STAGED_TRANSPOSED
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, DY_STAGED_TRANSPOSED,
+        JOINED and SWAP
     )
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
     dy_staged_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_STAGED_2_TRANSPOSED
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, DY_STAGED_2_TRANSPOSED,
+        JOINED and SWAP
     )
-    x_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    x_tiles_2 = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
     ring = hopper.make_operand_ring(
-        dy_staged_tiles + x_tiles + dy_staged_2_tiles + x_tiles_2, True, False, 1 if PINGPONG else 2
+        dy_staged_tiles + x_tiles + dy_staged_2_tiles + x_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -981,9 +1016,12 @@ def gated_linear_backward_dw_staged_operands_hopper(
             (
                 gated_linear_backward_dw_staged_operands_hopper_producer,
                 (
-                    ring, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, X_TRANSPOSED, DY_STAGED_2_TRANSPOSED,
-                    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc
+                    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2, N, K, splits, n_tiles, k_tiles, M,
+                    INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2,
+                    REST_3, DY_STAGED_TRANSPOSED, X_TRANSPOSED, DY_STAGED_2_TRANSPOSED, dy_staged_desc,
+                    dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+                    dy_staged_2_rest_3_desc
                 )
             ),
             (
@@ -991,10 +1029,11 @@ def gated_linear_backward_dw_staged_operands_hopper(
                 (
                     0, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, dw_ptr, partial_ptr, dw_stride_0,
                     dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits,
-                    n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED,
-                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
-                    dw_rest_desc_2
+                    n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
+                    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+                    dw_rest_3_desc_2
                 )
             ),
             (
@@ -1002,10 +1041,11 @@ def gated_linear_backward_dw_staged_operands_hopper(
                 (
                     1, ring, x_tiles, dy_staged_tiles, x_tiles_2, dy_staged_2_tiles, dw_ptr, partial_ptr, dw_stride_0,
                     dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits,
-                    n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED,
-                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc, dw_desc_2,
-                    dw_rest_desc_2
+                    n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
+                    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+                    dw_rest_3_desc_2
                 )
             ),
         ],
@@ -1016,13 +1056,15 @@ def gated_linear_backward_dw_staged_operands_hopper(
 
 @gluon.jit
 def gated_linear_backward_dw_staged_operands_hopper_producer(
-    ring,
+    ring, dy_staged_tiles, x_tiles, dy_staged_2_tiles, x_tiles_2,
     N, K, splits, n_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, x_desc, x_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, x_desc, x_rest_desc,
+    x_rest_2_desc, x_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -1035,21 +1077,39 @@ def gated_linear_backward_dw_staged_operands_hopper_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             dy_staged_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             dy_staged_2_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_2_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_staged_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_tiles, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            dy_staged_2_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_2_tiles, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts_2 = hopper.parts_in_slot(
+                ring, step, x_tiles_2, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
-                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS]
-                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
-                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                dy_staged_at + x_at + dy_staged_2_at + x_at
+                (
+                    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS]
+                + (
+                    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_staged_at + x_at + dy_staged_2_at + x_at, dy_staged_parts + x_parts + dy_staged_2_parts + x_parts_2
             )
             step += 1
 
@@ -1060,19 +1120,40 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, n_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_desc_2, dw_rest_desc_2, dw_rest_2_desc, dw_rest_3_desc, dw_rest_2_desc_2,
+    dw_rest_3_desc_2,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     dw_staging_2 = hopper.allocate_staging((dw_desc_2, dw_rest_desc_2)[:PARTS]) if dw_desc_2 is not None else ()
@@ -1092,10 +1173,10 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[n, k] = sum(m: T(t10) * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
 
             # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -1114,10 +1195,22 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                                     ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_tiles,
+                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                             if SWAP:
@@ -1130,10 +1223,22 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                                     DY_STAGED_2_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_2_tiles,
+                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_2_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles_2, X_TRANSPOSED)
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles_2,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
@@ -1141,12 +1246,12 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                 total_acc_2 = hopper.finished(total_acc_2, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1159,21 +1264,19 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = n_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = n_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -1182,17 +1285,14 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                     else:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1200,12 +1300,10 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         n_moved = (
                             first_row
                             + hopper.lanes(
@@ -1219,16 +1317,15 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         n_moved_mask = n_moved < N
-                        k_moved_mask = (k_moved < K) | EVEN_K
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        k_moved_mask = k_moved < K
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
 
                         # dw[n, k] = sum(m: T(t10) * x[m, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_offset = k_moved * dw_stride_1
@@ -1242,9 +1339,10 @@ def gated_linear_backward_dw_staged_operands_hopper_consumer(
 
                         # dw[N + n, k] = sum(m: T(dy[m, n] * t4) * x[m, k])
                         if dw_desc_2 is not None:
-                            hopper.tma_store(
-                                (dw_desc_2, dw_rest_desc_2)[subtile % PARTS], (first_row, first_column), total_2.to(T),
-                                dw_staging_2[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc_2, dw_rest_desc_2, dw_rest_2_desc_2, dw_rest_3_desc_2)[subtile % PARTS],
+                                (first_row, first_column), total_2.to(T), dw_staging_2[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_offset = k_moved * dw_stride_1
@@ -1295,4 +1393,4 @@ def gated_linear_backward_dw_staged_operands_hopper_merge(
     tl.store(dw_ptr + (N + n) * dw_stride_0 + k * dw_stride_1, total_2.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="aa4a57d16660")
+KERNEL = runtime.Kernel(gated_linear_backward_dw, DESCRIPTION, digest="21c0fef5dd17")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_backward_dw",
-    digest="aa4a57d16660",
+    digest="21c0fef5dd17",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -116,6 +116,20 @@ DESCRIPTION = runtime.Description(
                         " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 else 512) // launch.bytes,"
                         " (gpu.shared_bytes - 16384) // (2 * (tile.n + tile.k) * launch.bytes))), 16)"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.n == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                            " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 else 512) // launch.bytes, 32"
+                            " if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                            " or gpu.shared_bytes <= 160000 else 256 if tile.n > 32 else 512) // launch.bytes,"
+                            " (gpu.shared_bytes - 16384) // (2 * (tile.n + tile.k) * launch.bytes))), 16)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -181,7 +195,9 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.n > 32"
+                        "'tma' if gpu.tma and (tile.n > 32 or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.n == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256"
                         " or not (aligned.dy and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0"
                         " or stride1.dy == 1 and N % 8 == 0 and folded2.dy % 8 == 0) and aligned.saved_z_2"
                         " and (stride2.saved_z_2 == 1 and M % 16 == 0 and stride1.saved_z_2 % 16 == 0"
@@ -223,9 +239,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.n == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.n <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -862,7 +880,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="540672066d4c",
+            digest="369fd912f4d2",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy"
                 " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1 and (N if stride1.dy == 1 else M) > 0"
@@ -951,7 +969,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "max(fit(max(launch.height, 8), 128), 128)",
                     alternatives=(
                         "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
@@ -960,36 +978,93 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "min(128, 128 if tile.n > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "min(256, 128 if tile.n > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                         (
-                            "min(192, 128 if tile.n > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                         (
-                            "min(160, 128 if tile.n > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                         (
-                            "min(144, 128 if tile.n > 128 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            "min(next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                     ),
                 ),
@@ -997,7 +1072,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.n if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1036,12 +1111,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1113,8 +1188,46 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(N, tile.n) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.dy == 1 or launch.swap and gpu.tma"
+                        " and stride1.saved_z_2 == 1 or launch.swap and gpu.tma and stride1.saved_z == 1"
+                        " or not launch.swap and gpu.tma and operands.stride1.x == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1156,8 +1269,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * 2) / rate.mma + float(tile.m * 2) / rate.mma)"
                     ),
                 ),
@@ -1206,8 +1323,26 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
                         " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -1222,25 +1357,9 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
-                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
-                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
@@ -1248,9 +1367,27 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
-                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))) +"
+                        " (estimate.gemm.turns - 1.0) * max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -1265,7 +1402,71 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0, 0.0)) /"
+                        " estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " ((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) + estimate.gemm.steps *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (1.0 / float(config.unroll)))) / estimate.gemm.occupancy, estimate.gemm.steps *"
+                        " fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1281,29 +1482,31 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
-                ("fitted.gemm_hopper_unpack", "5.25"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
+                ("fitted.gemm_hopper_unpack", "5.03"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + K"),
@@ -1315,6 +1518,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1324,28 +1528,28 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.dy == 1 else tile.m) * 2"
-                    " >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.dy == 1 else tile.m) * 2 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.saved_z_2 == 1"
-                    " else tile.m) * 4 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.saved_z_2 == 1 else tile.m) * 4 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.saved_z == 1"
-                    " else tile.m) * 4 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.saved_z == 1 else tile.m) * 4 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * 2 >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
+                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
                 ),
                 (
                     "gpu.capability == 90 and gpu.tma and aligned.dy"
@@ -1433,8 +1637,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_linear_backward_dw_hopper",
                     programs=(
-                        "min(split.m * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(N, tile.n) * launch.column_tiles"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -1456,8 +1659,11 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and stride1.saved_z == 1",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "gpu.tma and operands.stride1.x == 1",
+                        "hopper.is_joined > 0",
                         "config.pingpong == 'yes'",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
@@ -1467,12 +1673,12 @@ DESCRIPTION = runtime.Description(
                         "tile.k",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
                         "divides(tile.m, M)",
                         "act",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1570,6 +1776,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dw",
                             when=(
                                 "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
@@ -1626,6 +1860,66 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
                                 "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
                             ),
                             offset="N * stride2.dw",
                         ),
@@ -1663,13 +1957,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((folded2.dy == stride1.dy * N or M == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (folded2.dy == stride1.dy * N or M == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -1683,19 +1977,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -1708,19 +2002,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -1887,6 +2181,22 @@ DESCRIPTION = runtime.Description(
                         " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.n + tile.k) * launch.bytes))), 16)"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.n == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.dy_staged == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.dy_staged == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.n + tile.k) * launch.bytes))), 16)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -1952,15 +2262,18 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.n > 32 and launch.height >= 64"
-                        " or not (aligned.dy_staged and (stride2.dy_staged == 1 and M % 16 == 0"
-                        " and stride1.dy_staged % 16 == 0 or stride1.dy_staged == 1 and N % 8 == 0"
-                        " and stride2.dy_staged % 8 == 0) and operands.aligned.x"
-                        " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
-                        " or operands.stride1.x == 1 and K % 8 == 0 and operands.folded2.x % 8 == 0)"
-                        " and aligned.dy_staged_2 and (stride2.dy_staged_2 == 1 and M % 16 == 0"
-                        " and stride1.dy_staged_2 % 16 == 0 or stride1.dy_staged_2 == 1 and N % 8 == 0"
-                        " and stride2.dy_staged_2 % 8 == 0))) else 'pointers'"
+                        "'tma' if gpu.tma and (tile.n > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.n == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.dy_staged"
+                        " and (stride2.dy_staged == 1 and M % 16 == 0 and stride1.dy_staged % 16 == 0"
+                        " or stride1.dy_staged == 1 and N % 8 == 0 and stride2.dy_staged % 8 == 0)"
+                        " and operands.aligned.x and (operands.folded2.x == 1 and M % 16 == 0"
+                        " and operands.stride1.x % 16 == 0 or operands.stride1.x == 1 and K % 8 == 0"
+                        " and operands.folded2.x % 8 == 0) and aligned.dy_staged_2"
+                        " and (stride2.dy_staged_2 == 1 and M % 16 == 0 and stride1.dy_staged_2 % 16 == 0"
+                        " or stride1.dy_staged_2 == 1 and N % 8 == 0 and stride2.dy_staged_2 % 8 == 0)))"
+                        " else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -1993,9 +2306,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.n == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.n <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -3334,7 +3649,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="15b66c4f94ef",
+            digest="2e363af31a92",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
                 " and (stride1.dy_staged if stride1.dy_staged == 1 else stride2.dy_staged) == 1"
@@ -3370,7 +3685,7 @@ DESCRIPTION = runtime.Description(
                 " and describable(M if stride1.dy_staged_2 == 1 else N, stride2.dy_staged_2"
                 " if stride1.dy_staged_2 == 1 else stride1.dy_staged_2, bytes.dy_staged_2)"
             ),
-            preferred="N > 64",
+            preferred="N > 64 and not (M * 2 <= 512 and N * K <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "variant_1",
@@ -3381,13 +3696,13 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                         " if not ((folded2.dy == stride1.dy * N or M == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                         " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                         " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                         " if (folded2.dy == stride1.dy * N or M == 1)"
                         " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                         " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -3401,19 +3716,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -3426,19 +3741,19 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N) else 'tiled'"
                             " if not ((folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
                             " and (stride2.dy_staged == stride1.dy_staged * N or M == 1)"
                             " and (stride2.dy_staged_2 == stride1.dy_staged_2 * N or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * N - 1)), N)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)) else 'flat'"
                             " if (folded2.dy == stride1.dy * N or M == 1)"
                             " and (stride2.saved_z_2 == stride1.saved_z_2 * N or M == 1)"
                             " and (stride2.saved_z == stride1.saved_z * N or M == 1)"
@@ -3556,91 +3871,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.n == 128 or tile.n == 256)"
-                        " else min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.n > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(256, 128 if tile.n > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -3648,7 +4129,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.n) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if 2 * (tile.n if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -3679,12 +4160,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -4186,8 +4667,46 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(N, tile.n) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.dy_staged == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride1.x == 1 or launch.swap and gpu.tma"
+                        " and stride1.dy_staged_2 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -4224,8 +4743,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * 2) / rate.mma + float(tile.m * 2) / rate.mma)"
                     ),
                 ),
@@ -4260,8 +4783,26 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -4276,33 +4817,36 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
-                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
-                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
-                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -4317,7 +4861,65 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 2.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0) +"
+                        " (fitted.gemm_store * 2.0 + (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and N * stride2.dw * bytes.dw % 16 == 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -4332,28 +4934,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + K"),
@@ -4365,6 +4969,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -4374,23 +4979,23 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.dy_staged == 1"
-                    " else tile.m) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.dy_staged == 1 else tile.m) * 2 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * 2 >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.dy_staged_2 == 1"
-                    " else tile.m) * 2 >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.dy_staged_2 == 1 else tile.m) * 2 >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * 2 >= 32"
+                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
+                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * 2 >= 32"
                 ),
                 (
                     "gpu.capability == 90 and gpu.tma and aligned.dy_staged"
@@ -4664,8 +5269,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_linear_backward_dw_staged_operands_hopper",
                     programs=(
-                        "min(split.m * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(N, tile.n) * launch.column_tiles"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -4684,9 +5288,12 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.dy_staged == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.x == 1",
                         "gpu.tma and stride1.dy_staged_2 == 1",
@@ -4703,10 +5310,10 @@ DESCRIPTION = runtime.Description(
                         ),
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -4740,6 +5347,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.m if stride1.dy_staged == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride1.dy_staged == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.dy_staged == 1 else N", "N if stride1.dy_staged == 1 else M"),
+                            strides=(
+                                "stride2.dy_staged if stride1.dy_staged == 1 else stride1.dy_staged",
+                                "stride1.dy_staged if stride1.dy_staged == 1 else stride2.dy_staged",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy_staged == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.dy_staged == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.dy_staged == 1 else N", "N if stride1.dy_staged == 1 else M"),
+                            strides=(
+                                "stride2.dy_staged if stride1.dy_staged == 1 else stride1.dy_staged",
+                                "stride1.dy_staged if stride1.dy_staged == 1 else stride2.dy_staged",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy_staged == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.dy_staged == 1 else tile.m",
                             ),
                             offset="0",
                         ),
@@ -4778,6 +5413,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dy_staged_2",
                             when="((tile.k if launch.swap else tile.n) if not launch.swap else hopper.main) > 0",
                             shape=("M if stride1.dy_staged_2 == 1 else N", "N if stride1.dy_staged_2 == 1 else M"),
@@ -4808,6 +5471,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.m if stride1.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride1.dy_staged_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.dy_staged_2 == 1 else N", "N if stride1.dy_staged_2 == 1 else M"),
+                            strides=(
+                                "stride2.dy_staged_2 if stride1.dy_staged_2 == 1 else stride1.dy_staged_2",
+                                "stride1.dy_staged_2 if stride1.dy_staged_2 == 1 else stride2.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.dy_staged_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_staged_2",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.dy_staged_2 == 1 else N", "N if stride1.dy_staged_2 == 1 else M"),
+                            strides=(
+                                "stride2.dy_staged_2 if stride1.dy_staged_2 == 1 else stride1.dy_staged_2",
+                                "stride1.dy_staged_2 if stride1.dy_staged_2 == 1 else stride2.dy_staged_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy_staged_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.dy_staged_2 == 1 else tile.m",
                             ),
                             offset="0",
                         ),
@@ -4868,6 +5559,66 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
                                 "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="N * stride2.dw",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and N * stride2.dw * bytes.dw % 16 == 0 and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
                             ),
                             offset="N * stride2.dw",
                         ),

@@ -253,20 +253,22 @@ def gated_linear_backward_dx_hopper(
     N, K, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
     SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_K: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2, dx_desc, dx_rest_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_K: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    w_rest_2_desc_2, w_rest_3_desc_2, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dx."""
-    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,), BLOCK_N, DY_TRANSPOSED)
-    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_2_TRANSPOSED)
-    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,), BLOCK_N, DY_TRANSPOSED, False)
+    saved_z_2_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_2_TRANSPOSED, False)
+    saved_z_tiles = hopper.allocate_parts(tl.float32, STAGES, (BLOCK_M,), BLOCK_N, SAVED_Z_TRANSPOSED, False)
+    w_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
+    w_tiles_2 = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED, JOINED)
     ring = hopper.make_operand_ring(
-        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+        dy_tiles + saved_z_2_tiles + saved_z_tiles + w_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -274,9 +276,11 @@ def gated_linear_backward_dx_hopper(
             (
                 gated_linear_backward_dx_hopper_producer,
                 (
-                    ring, N, splits, m_tiles, k_tiles, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, PARTS,
-                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, MAIN, REST, W_TRANSPOSED, dy_desc,
-                    saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2
+                    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, N, splits, m_tiles, k_tiles,
+                    INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, PARTS, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
+                    SAVED_Z_TRANSPOSED, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, dy_desc, saved_z_2_desc, saved_z_desc,
+                    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2,
+                    w_rest_3_desc_2
                 )
             ),
             (
@@ -284,9 +288,10 @@ def gated_linear_backward_dx_hopper(
                 (
                     0, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
                     dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M,
-                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
-                    SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, dx_desc, dx_rest_desc
+                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED,
+                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
@@ -294,9 +299,10 @@ def gated_linear_backward_dx_hopper(
                 (
                     1, ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2, dx_ptr, partial_ptr,
                     dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, N,
-                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M,
-                    BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED,
-                    SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, PIECES, EVEN_K, dx_desc, dx_rest_desc
+                    K, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_N, STACKED, UNROLL,
+                    DY_TRANSPOSED, SAVED_Z_2_TRANSPOSED, SAVED_Z_TRANSPOSED, EVEN_N, act, T, W_TRANSPOSED, JOINED,
+                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -307,12 +313,14 @@ def gated_linear_backward_dx_hopper(
 
 @gluon.jit
 def gated_linear_backward_dx_hopper_producer(
-    ring,
+    ring, dy_tiles, saved_z_2_tiles, saved_z_tiles, w_tiles, w_tiles_2,
     N, splits, m_tiles, k_tiles,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr, PARTS: tl.constexpr, DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr,
-    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_desc_2, w_rest_desc_2,
+    SAVED_Z_TRANSPOSED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, saved_z_2_desc, saved_z_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, w_desc_2, w_rest_desc_2,
+    w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
     step = 0
@@ -327,12 +335,19 @@ def gated_linear_backward_dx_hopper_producer(
             dy_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), DY_TRANSPOSED)
             saved_z_2_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_2_TRANSPOSED)
             saved_z_at = hopper.part_coordinates((), m_start, k_tile, (BLOCK_M,), SAVED_Z_TRANSPOSED)
-            w_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST)[:PARTS], W_TRANSPOSED)
-            hopper.tma_load(
+            w_at = hopper.part_coordinates((), k_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED)
+            dy_parts = hopper.parts_in_slot(ring, step, dy_tiles, (BLOCK_M,))
+            saved_z_2_parts = hopper.parts_in_slot(ring, step, saved_z_2_tiles, (BLOCK_M,))
+            saved_z_parts = hopper.parts_in_slot(ring, step, saved_z_tiles, (BLOCK_M,))
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            w_parts_2 = hopper.parts_in_slot(ring, step, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            hopper.load_parts(
                 ring, step,
-                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,) + (w_desc, w_rest_desc)[:PARTS]
-                + (w_desc_2, w_rest_desc_2)[:PARTS],
-                dy_at + saved_z_2_at + saved_z_at + w_at + w_at
+                (dy_desc,) + (saved_z_2_desc,) + (saved_z_desc,)
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:PARTS],
+                dy_at + saved_z_2_at + saved_z_at + w_at + w_at,
+                dy_parts + saved_z_2_parts + saved_z_parts + w_parts + w_parts_2
             )
             step += 1
 
@@ -343,19 +358,30 @@ def gated_linear_backward_dx_hopper_consumer(
     dx_ptr, partial_ptr,
     dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
-    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    T: tl.constexpr, W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dx_desc, dx_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, SAVED_Z_2_TRANSPOSED: tl.constexpr, SAVED_Z_TRANSPOSED: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (64, 64, 64, 64)
+    PIECE_WIDTHS: tl.constexpr = (
+        MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+        REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False)
+        hopper.result_layout(MAIN_PIECE, False), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, False),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, False),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, False)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
     turn = 0
@@ -374,8 +400,8 @@ def gated_linear_backward_dx_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], False)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], False)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
@@ -439,8 +465,11 @@ def gated_linear_backward_dx_hopper_consumer(
                             else:
                                 t10 = t6 * 0.5 + (t7 * tl.exp(-t8) * 0.7071067811865476 if act == "gelu" else t9)
                             dy = tl.where(n_mask, t10, 0).to(T)
-                            b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
+                            total_acc = hopper.multiply_into(total_acc, stack, dy, b, False, 1, JOINED)
                             if stack == 0 and chunk > 0:
                                 hopper.release(ring, number - 1)
                             dy = hopper.first_operand(
@@ -469,17 +498,20 @@ def gated_linear_backward_dx_hopper_consumer(
                             else:
                                 t4 = 0.5 * saved_z * t3
                             dy = tl.where(n_mask, dy.to(tl.float32) * t4, 0).to(T)
-                            b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, w_tiles_2, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                W_TRANSPOSED
+                            )
                             total_acc_2 = hopper.multiply_into(
                                 total_acc_2, stack, dy, b, False,
-                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
                     hopper.release(ring, step + (COUNT - 1))
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = m_start + (HALF * STACKED + subtile // PARTS) * 64
                         m_out = (
@@ -487,19 +519,17 @@ def gated_linear_backward_dx_hopper_consumer(
                             + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
                         )
                         m_out_mask = m_out < M
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = m_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = m_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -508,21 +538,14 @@ def gated_linear_backward_dx_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                False
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False),
                             partial_mask
                         )
                     else:
                         first_row = m_start + (HALF * STACKED + subtile // PARTS) * 64
-                        first_column = k_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, False
-                        )
+                        first_column = k_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], False)
                         dx = total + total_2
                         m_moved = (
                             first_row
@@ -537,13 +560,14 @@ def gated_linear_backward_dx_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         m_moved_mask = m_moved < M
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
                         if dx_desc is not None:
-                            hopper.tma_store(
-                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), dx.to(T),
-                                dx_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), dx.to(T), dx_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
@@ -910,26 +934,37 @@ def gated_linear_backward_dx_staged_operands_hopper(
     dy_staged_stride_0, dy_staged_stride_1, dy_staged_2_stride_0, dy_staged_2_stride_1,
     K, N, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr,
-    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_desc_2,
-    w_rest_desc_2, dx_desc, dx_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    DY_STAGED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
+    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2, dx_desc, dx_rest_desc,
+    dx_rest_2_desc, dx_rest_3_desc,
 ):
     """With dy_staged and dy_staged_2 in scratch from earlier launches, one warp group loads, and two multiply. Writes
     dx."""
     dy_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
     dy_staged_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_STAGED_2_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles_2 = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    w_tiles_2 = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
     ring = hopper.make_operand_ring(
-        dy_staged_tiles + w_tiles + dy_staged_2_tiles + w_tiles_2, True, False, 1 if PINGPONG else 2
+        dy_staged_tiles + w_tiles + dy_staged_2_tiles + w_tiles_2, STAGES, True, False, 1 if PINGPONG else 2
     )
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
@@ -937,10 +972,12 @@ def gated_linear_backward_dx_staged_operands_hopper(
             (
                 gated_linear_backward_dx_staged_operands_hopper_producer,
                 (
-                    ring, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
-                    BLOCK_N, SWAP, PARTS, MAIN, REST, DY_STAGED_TRANSPOSED, W_TRANSPOSED, DY_STAGED_2_TRANSPOSED,
-                    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc,
-                    w_desc_2, w_rest_desc_2
+                    ring, dy_staged_tiles, w_tiles, dy_staged_2_tiles, w_tiles_2, K, N, splits, m_tiles, k_tiles, M,
+                    INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2,
+                    REST_3, DY_STAGED_TRANSPOSED, W_TRANSPOSED, DY_STAGED_2_TRANSPOSED, dy_staged_desc,
+                    dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
+                    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+                    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2
                 )
             ),
             (
@@ -948,9 +985,10 @@ def gated_linear_backward_dx_staged_operands_hopper(
                 (
                     0, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
                     dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
-                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
+                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
@@ -958,9 +996,10 @@ def gated_linear_backward_dx_staged_operands_hopper(
                 (
                     1, ring, w_tiles, dy_staged_tiles, w_tiles_2, dy_staged_2_tiles, dx_ptr, partial_ptr, dx_stride_0,
                     dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, K, N, splits,
-                    m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP,
-                    BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    DY_STAGED_TRANSPOSED, DY_STAGED_2_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                    m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_STAGED_TRANSPOSED, JOINED, DY_STAGED_2_TRANSPOSED, T,
+                    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -971,14 +1010,15 @@ def gated_linear_backward_dx_staged_operands_hopper(
 
 @gluon.jit
 def gated_linear_backward_dx_staged_operands_hopper_producer(
-    ring,
+    ring, dy_staged_tiles, w_tiles, dy_staged_2_tiles, w_tiles_2,
     K, N, splits, m_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr,
-    dy_staged_desc, dy_staged_rest_desc, w_desc, w_rest_desc, dy_staged_2_desc, dy_staged_2_rest_desc, w_desc_2,
-    w_rest_desc_2,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr,
+    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc, w_desc, w_rest_desc,
+    w_rest_2_desc, w_rest_3_desc, dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc,
+    dy_staged_2_rest_3_desc, w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2,
 ):
     """Keeps the ring full."""
     step = 0
@@ -991,21 +1031,39 @@ def gated_linear_backward_dx_staged_operands_hopper_producer(
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_N):
             dy_staged_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
             dy_staged_2_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_STAGED_2_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                DY_STAGED_2_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_staged_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            dy_staged_2_parts = hopper.parts_in_slot(
+                ring, step, dy_staged_2_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts_2 = hopper.parts_in_slot(
+                ring, step, w_tiles_2, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (dy_staged_desc, dy_staged_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_desc, w_rest_desc)[:1 if SWAP else PARTS]
-                + (dy_staged_2_desc, dy_staged_2_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_desc_2, w_rest_desc_2)[:1 if SWAP else PARTS],
-                dy_staged_at + w_at + dy_staged_2_at + w_at
+                (
+                    dy_staged_desc, dy_staged_rest_desc, dy_staged_rest_2_desc, dy_staged_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS]
+                + (
+                    dy_staged_2_desc, dy_staged_2_rest_desc, dy_staged_2_rest_2_desc, dy_staged_2_rest_3_desc
+                )[:1 if not SWAP else PARTS]
+                + (w_desc_2, w_rest_desc_2, w_rest_2_desc_2, w_rest_3_desc_2)[:1 if SWAP else PARTS],
+                dy_staged_at + w_at + dy_staged_2_at + w_at, dy_staged_parts + w_parts + dy_staged_2_parts + w_parts_2
             )
             step += 1
 
@@ -1016,19 +1074,39 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
     dx_ptr, partial_ptr,
     dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_STAGED_TRANSPOSED: tl.constexpr,
-    DY_STAGED_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    dx_desc, dx_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    DY_STAGED_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, DY_STAGED_2_TRANSPOSED: tl.constexpr, T: tl.constexpr,
+    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
     turn = 0
@@ -1047,8 +1125,8 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
-            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
+            total_acc_2 = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
@@ -1067,10 +1145,22 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                                     ring, number, dy_staged_tiles, (HALF * STACKED + stack) * 64, DY_STAGED_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_tiles, DY_STAGED_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack * 2 + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                             if SWAP:
@@ -1083,10 +1173,22 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                                     DY_STAGED_2_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_staged_2_tiles, DY_STAGED_2_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_staged_2_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_STAGED_2_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles_2, W_TRANSPOSED)
-                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles_2,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc_2 = hopper.multiply_into(total_acc_2, stack, a, b, SWAP, stack * 2 + 2, JOINED)
                     step += COUNT
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
@@ -1094,12 +1196,12 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                 total_acc_2 = hopper.finished(total_acc_2, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1112,21 +1214,19 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_offset = m_out * partial_stride_2
                         partial_offset_2 = k_out * partial_stride_3
                         partial_ptrs = partial_ptr + split * partial_stride_1 + partial_offset + partial_offset_2
                         partial_mask = m_out_mask & k_out_mask
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                         partial_ptrs = (
@@ -1135,17 +1235,14 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             partial_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1153,15 +1250,11 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
-                        total_2 = hopper.piece_of(
-                            total_acc_2[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
+                        total_2 = hopper.piece_of(total_acc_2[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         dx = total + total_2
                         m_moved = (
                             first_row
@@ -1176,13 +1269,14 @@ def gated_linear_backward_dx_staged_operands_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         m_moved_mask = m_moved < M
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dx[m, k] = sum(n < N: T(dy[m, n] * t4) * w[N + n, k]) + sum(n < N: T(t10) * w[n, k])
                         if dx_desc is not None:
-                            hopper.tma_store(
-                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), dx.to(T),
-                                dx_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), dx.to(T), dx_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
@@ -1228,4 +1322,4 @@ def gated_linear_backward_dx_staged_operands_hopper_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, dx.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="452aa44d4391")
+KERNEL = runtime.Kernel(gated_linear_backward_dx, DESCRIPTION, digest="459a935829be")

@@ -67,7 +67,8 @@ def gathered_combine_backward_row(
     n_tiles, r_tiles, R, N, K, M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr,
-    FIRST_WAVE: tl.constexpr, K_SECTORS: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    FIRST_WAVE: tl.constexpr, want_dw: tl.constexpr, K_SECTORS: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr,
+    HAS_DW_TOTAL: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dbias_total, dw_total."""
     pid = tl.program_id(0).to(INT)
@@ -90,10 +91,11 @@ def gathered_combine_backward_row(
             kl.prefetch(dy_ptrs, m_mask & n_mask & (pid_r == 0))
             gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
             kl.prefetch(gate_ptrs, m_mask & r_mask & (pid_n == 0))
-            k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
-            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
-            x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
-            kl.prefetch(x_ptrs, x_mask & (pid_n == 0))
+            if want_dw:
+                k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+                x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
+                kl.prefetch(x_ptrs, x_mask & (pid_n == 0))
     kl.pdl_wait(OVERLAP)
 
     # let c = 0 <= ids[m, r] and ids[m, r] < E
@@ -162,6 +164,273 @@ def gathered_combine_backward_row_2(
         # dbias[ids[m, r], n] += dy[m, n] * gate[m, r]
         dbias_ptrs = dbias_ptr + i0 * dbias_stride_0 + n * dbias_stride_1
         tl.store(dbias_ptrs, dbias_total.to(T), i0_mask & n_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "E"])
+def gathered_combine_backward_columns_flat_partials(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, gate_ptr, bias_ptr, dbias_total_ptr, dw_total_ptr, partial_sum_ptr,
+    partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1, bias_stride_0, bias_stride_1, dbias_total_stride_0,
+    dbias_total_stride_1,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    n_part_tiles, r_tiles, R, K, N, M, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr,
+    K_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+):
+    """Each program works through its share of the rows, keeping column sums that are then merged, with adjacent
+    dimensions taken as one. Writes dbias_total, dw_total, partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_part_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_part_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    n_part = pid % n_part_tiles
+    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
+    if OVERLAP == "prefetch":
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask_2 = n_2 < N
+        dy_ptrs = dy_ptr + m * dy_stride_0 + n_2 * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & n_mask_2 & (pid_r == 0))
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        kl.prefetch(ids_ptrs, m_mask & r_mask)
+        k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+        kl.prefetch(x_ptrs, m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN)))
+        gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+        kl.prefetch(gate_ptrs, m_mask & r_mask)
+    kl.pdl_wait(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, 1), tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
+
+    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+    x = tl.load(x_ptrs, m_mask & r_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask = n < N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        bias_mask = m_mask & r_mask & n_mask & (ids >= 0) & (ids < E)
+        if HAS_BIAS:
+            bias = tl.load(
+                bias_ptr + ids * bias_stride_0 + n * bias_stride_1, bias_mask, eviction_policy=EVICT
+            ).to(tl.float32)
+        else:
+            bias = 0.0
+        total_acc = tl.where(n_mask, total_acc + dy * w, total_acc)
+        total = tl.sum(tl.where(k_mask, x * w, 0.0), 3, keep_dims=True)
+        t = dy * (total + bias if HAS_BIAS else total)
+
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
+        if HAS_DBIAS_TOTAL:
+            dbias_total_ptrs = dbias_total_ptr + ids * dbias_total_stride_0 + n * dbias_total_stride_1
+            tl.atomic_add(dbias_total_ptrs, dy * gate, m_mask & r_mask & n_mask & (0 <= ids) & (ids < E), sem="relaxed")
+        if HAS_DW_TOTAL:
+            dw_total_ptrs = (
+                dw_total_ptr + kl.multiple_of(ids * dw_total_stride_0 + n * dw_total_stride_1, ALIGN)
+                + k * dw_total_stride_2
+            )
+            dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+            tl.atomic_add(dw_total_ptrs, dy * gate * x, dw_total_mask, sem="relaxed")
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + r * partial_sum_stride_2, ALIGN)
+        + k * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, m_mask & r_mask & k_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+    )
+    tl.store(partial_sum_2_ptrs, total_2, m_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_columns_flat(
+    dw_ptr, dw_total_ptr,
+    dw_stride_0, dw_stride_1, dw_stride_2,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    N, K, E,
+    INT: tl.constexpr, BLOCK_I0_N_K: tl.constexpr, OVERLAP: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I0_N_K: tl.constexpr, PEEL: tl.constexpr, HAS_DW: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program works through its share of the rows, keeping column sums that are then merged, with adjacent
+    dimensions taken as one. Writes dw."""
+    pid_i0_n_k = tl.program_id(0).to(INT)
+    i0_n_k = pid_i0_n_k * BLOCK_I0_N_K + tl.arange(0, BLOCK_I0_N_K).to(INT)
+    kl.pdl_wait(OVERLAP)
+    i0_n_k_test = (i0_n_k < kl.multiple_of(E * N * K, ALIGN)) | EVEN_I0_N_K
+    i0_n_k_lanes = tl.arange(0, BLOCK_I0_N_K).to(INT)
+    _, i0_n_k_tile = kl.peel(
+        i0_n_k_test, pid_i0_n_k * BLOCK_I0_N_K, i0_n_k_lanes, 0, kl.multiple_of(E * N * K, ALIGN), PEEL
+    )
+    dw_total = kl.load_row(dw_total_ptr + i0_n_k * dw_total_stride_2, True, i0_n_k_tile, "") if HAS_DW_TOTAL else 0.0
+    if HAS_DW:
+        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+        dw_ptrs = dw_ptr + i0_n_k * dw_stride_2
+        kl.store_row(dw_ptrs, dw_total.to(T), True, i0_n_k_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_columns_flat_2(
+    dbias_ptr, dbias_total_ptr,
+    dbias_stride_0, dbias_stride_1, dbias_total_stride_0, dbias_total_stride_1,
+    N, E,
+    INT: tl.constexpr, BLOCK_I0_N: tl.constexpr, OVERLAP: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I0_N: tl.constexpr, PEEL: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program works through its share of the rows, keeping column sums that are then merged, with adjacent
+    dimensions taken as one. Writes dbias."""
+    pid_i0_n = tl.program_id(0).to(INT)
+    i0_n = pid_i0_n * BLOCK_I0_N + tl.arange(0, BLOCK_I0_N).to(INT)
+    kl.pdl_wait(OVERLAP)
+    i0_n_test = (i0_n < kl.multiple_of(E * N, ALIGN)) | EVEN_I0_N
+    i0_n_lanes = tl.arange(0, BLOCK_I0_N).to(INT)
+    _, i0_n_tile = kl.peel(i0_n_test, pid_i0_n * BLOCK_I0_N, i0_n_lanes, 0, kl.multiple_of(E * N, ALIGN), PEEL)
+    if HAS_DBIAS_TOTAL:
+        dbias_total = kl.load_row(dbias_total_ptr + i0_n * dbias_total_stride_1, True, i0_n_tile, "")
+    else:
+        dbias_total = 0.0
+    if HAS_DBIAS:
+        # dbias[ids[m, r], n] += dy[m, n] * gate[m, r]
+        dbias_ptrs = dbias_ptr + i0_n * dbias_stride_1
+        kl.store_row(dbias_ptrs, dbias_total.to(T), True, i0_n_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "E"])
+def gathered_combine_backward_columns_flat_merge(
+    ids_ptr, gate_ptr, dx_ptr, partial_sum_ptr,
+    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    k_tiles, r_tiles, R, K, N, M, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // k_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m_mask = m < M
+    pid_r = pid // k_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = r < R
+    pid_k = pid % k_tiles
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = (k < K) | EVEN_K
+    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None, None, None]
+    n_parts_mask = n_parts < split_n
+    kl.pdl_wait(OVERLAP)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
+        if HAS_DX:
+            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+            dx_ptrs = dx_ptr + m * dx_stride_0 + r * dx_stride_1 + k * dx_stride_2
+            dx_mask = m_mask & r_mask & k_mask
+            tl.store(dx_ptrs, tl.cast(0.0, tl.float32).to(T), dx_mask)
+        return
+    partial_sum_ptrs = (
+        partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+        + k * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, n_parts_mask & m_mask & r_mask & k_mask)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask).to(tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    c = (0 <= ids) & (ids < E)
+    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DX:
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dx_ptrs = dx_ptr + m * dx_stride_0 + r * dx_stride_1 + k * dx_stride_2
+        dx_mask = m_mask & r_mask & k_mask
+        tl.store(dx_ptrs, tl.where(c, tl.where(N > 0, total * gate, 0.0), 0.0).to(T), dx_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "E"])
+def gathered_combine_backward_columns_flat_merge_2(
+    ids_ptr, dgate_ptr, partial_sum_2_ptr,
+    ids_stride_0, ids_stride_1, dgate_stride_0, dgate_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    r_tiles, R, M, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_DGATE: tl.constexpr, W: tl.constexpr,
+):
+    """Merges the partial results. Writes dgate."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
+    m_mask = m < M
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
+    r_mask = (r < R) | EVEN_R
+    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None, None]
+    n_parts_mask = n_parts < split_n
+    kl.pdl_wait(OVERLAP)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
+        if HAS_DGATE:
+            # dgate[m, r] = sum(n: t) if c else 0.0
+            dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+            tl.store(dgate_ptrs, tl.cast(0.0, tl.float32).to(W), m_mask & r_mask)
+        return
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, n_parts_mask & m_mask & r_mask)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    c = (0 <= ids) & (ids < E)
+
+    # dgate[m, r] = sum(n: t) if c else 0.0
+    total = tl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DGATE:
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+        tl.store(dgate_ptrs, tl.where(c, total, 0.0).to(W), m_mask & r_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n", "E"])
@@ -235,7 +504,7 @@ def gathered_combine_backward_split_flat_partials(
         total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
     total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
     partial_sum_offset = n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    for k_start in range(0, kl.multiple_of(K, ALIGN), BLOCK_K):
+    for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
         k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
         total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
@@ -268,8 +537,8 @@ def gathered_combine_backward_split_flat(
     dbias_total_stride_1,
     n_tiles, r_tiles, R, N, M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_DBIAS_TOTAL: tl.constexpr,
+    EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, HAS_BIAS: tl.constexpr,
+    want_dbias: tl.constexpr, N_SECTORS: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes dbias_total."""
@@ -285,13 +554,16 @@ def gathered_combine_backward_split_flat(
     n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-            kl.prefetch(ids_ptrs, m_mask & r_mask)
-            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-            dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
-            kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
-            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-            kl.prefetch(gate_ptrs, m_mask & r_mask)
+            if HAS_BIAS and want_dbias:
+                ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+                kl.prefetch(ids_ptrs, m_mask & r_mask)
+            if HAS_BIAS and want_dbias:
+                n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+                dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+                kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)) & (pid_r == 0))
+            if HAS_BIAS and want_dbias:
+                gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+                kl.prefetch(gate_ptrs, m_mask & r_mask)
     kl.pdl_wait(OVERLAP)
 
     # let c = 0 <= ids[m, r] and ids[m, r] < E
@@ -319,8 +591,8 @@ def gathered_combine_backward_split_flat_2(
     dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
     k_tiles, n_tiles, r_tiles, R, N, K, E,
     INT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, K_SECTORS: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr,
+    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dw: tl.constexpr,
+    K_SECTORS: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes dw_total."""
@@ -337,16 +609,21 @@ def gathered_combine_backward_split_flat_2(
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-            mask = r_mask & (pid_n == 0) & (pid_k == 0)
-            kl.prefetch(ids_ptrs, mask)
-            dy_ptrs = dy_ptr + m * dy_stride_0 + n * dy_stride_1
-            kl.prefetch(dy_ptrs, n_mask & (pid_r == 0) & (pid_k == 0))
-            gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-            kl.prefetch(gate_ptrs, mask)
-            k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
-            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
-            kl.prefetch(x_ptrs, r_mask & (k_sector < kl.multiple_of(K, ALIGN)) & (pid_n == 0))
+            if want_dw:
+                ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+                mask = r_mask & (pid_n == 0) & (pid_k == 0)
+                kl.prefetch(ids_ptrs, mask)
+            if want_dw:
+                dy_ptrs = dy_ptr + m * dy_stride_0 + n * dy_stride_1
+                kl.prefetch(dy_ptrs, n_mask & (pid_r == 0) & (pid_k == 0))
+            if want_dw:
+                gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+                mask = r_mask & (pid_n == 0) & (pid_k == 0)
+                kl.prefetch(gate_ptrs, mask)
+            if want_dw:
+                k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+                kl.prefetch(x_ptrs, r_mask & (k_sector < kl.multiple_of(K, ALIGN)) & (pid_n == 0))
     kl.pdl_wait(OVERLAP)
 
     # let c = 0 <= ids[m, r] and ids[m, r] < E
@@ -370,140 +647,8 @@ def gathered_combine_backward_split_flat_2(
         tl.atomic_add(dw_total_ptrs, dy * gate * x, r_mask & n_mask & k_mask & (0 <= ids) & (ids < E), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["M", "split_n", "E"])
-def gathered_combine_backward_split_flat_merge(
-    ids_ptr, gate_ptr, dx_ptr, partial_sum_ptr,
-    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1,
-    dx_stride_0, dx_stride_1, dx_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    k_tiles, r_tiles, R, K, N, M, split_n, E,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
-):
-    """Merges the partial results. Writes dx."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // k_tiles // r_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
-    m_mask = m < M
-    pid_r = pid // k_tiles % r_tiles
-    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-    r_mask = r < R
-    pid_k = pid % k_tiles
-    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-    k_mask = (k < K) | EVEN_K
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None, None, None]
-    n_parts_mask = n_parts < split_n
-    kl.pdl_wait(OVERLAP)
-
-    # let c = 0 <= ids[m, r] and ids[m, r] < E
-    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
-
-    # No point of this tile is in the domain.
-    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
-        if HAS_DX:
-            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
-            dx_ptrs = dx_ptr + m * dx_stride_0 + r * dx_stride_1 + k * dx_stride_2
-            dx_mask = m_mask & r_mask & k_mask
-            tl.store(dx_ptrs, tl.cast(0.0, tl.float32).to(T), dx_mask)
-        return
-    partial_sum_ptrs = (
-        partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
-        + k * partial_sum_stride_3
-    )
-    partial_sum = tl.load(partial_sum_ptrs, n_parts_mask & m_mask & r_mask & k_mask)
-
-    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
-    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-    gate = tl.load(gate_ptrs, m_mask & r_mask).to(tl.float32)
-
-    # let c = 0 <= ids[m, r] and ids[m, r] < E
-    c = (0 <= ids) & (ids < E)
-    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    if HAS_DX:
-        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
-        dx_ptrs = dx_ptr + m * dx_stride_0 + r * dx_stride_1 + k * dx_stride_2
-        dx_mask = m_mask & r_mask & k_mask
-        tl.store(dx_ptrs, tl.where(c, tl.where(N > 0, total * gate, 0.0), 0.0).to(T), dx_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_n", "E"])
-def gathered_combine_backward_split_flat_merge_2(
-    ids_ptr, dgate_ptr, partial_sum_2_ptr,
-    ids_stride_0, ids_stride_1, dgate_stride_0, dgate_stride_1,
-    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
-    r_tiles, R, M, split_n, E,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_DGATE: tl.constexpr, W: tl.constexpr,
-):
-    """Merges the partial results. Writes dgate."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // r_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
-    m_mask = m < M
-    pid_r = pid % r_tiles
-    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-    r_mask = (r < R) | EVEN_R
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[:, None, None]
-    n_parts_mask = n_parts < split_n
-    kl.pdl_wait(OVERLAP)
-
-    # let c = 0 <= ids[m, r] and ids[m, r] < E
-    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
-
-    # No point of this tile is in the domain.
-    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
-        if HAS_DGATE:
-            # dgate[m, r] = sum(n: t) if c else 0.0
-            dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
-            tl.store(dgate_ptrs, tl.cast(0.0, tl.float32).to(W), m_mask & r_mask)
-        return
-    partial_sum_2_ptrs = (
-        partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
-    )
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, n_parts_mask & m_mask & r_mask)
-
-    # let c = 0 <= ids[m, r] and ids[m, r] < E
-    c = (0 <= ids) & (ids < E)
-
-    # dgate[m, r] = sum(n: t) if c else 0.0
-    total = tl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
-    if HAS_DGATE:
-        # dgate[m, r] = sum(n: t) if c else 0.0
-        dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
-        tl.store(dgate_ptrs, tl.where(c, total, 0.0).to(W), m_mask & r_mask)
-
-
 @triton.jit(do_not_specialize=["E"])
 def gathered_combine_backward_split_flat_3(
-    dw_ptr, dw_total_ptr,
-    dw_stride_0, dw_stride_1, dw_stride_2,
-    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
-    N, K, E,
-    INT: tl.constexpr, BLOCK_I0_N_K: tl.constexpr, OVERLAP: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_I0_N_K: tl.constexpr, PEEL: tl.constexpr, HAS_DW: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
-    Writes dw."""
-    pid_i0_n_k = tl.program_id(0).to(INT)
-    i0_n_k = pid_i0_n_k * BLOCK_I0_N_K + tl.arange(0, BLOCK_I0_N_K).to(INT)
-    kl.pdl_wait(OVERLAP)
-    i0_n_k_test = (i0_n_k < kl.multiple_of(E * N * K, ALIGN)) | EVEN_I0_N_K
-    i0_n_k_lanes = tl.arange(0, BLOCK_I0_N_K).to(INT)
-    _, i0_n_k_tile = kl.peel(
-        i0_n_k_test, pid_i0_n_k * BLOCK_I0_N_K, i0_n_k_lanes, 0, kl.multiple_of(E * N * K, ALIGN), PEEL
-    )
-    dw_total = kl.load_row(dw_total_ptr + i0_n_k * dw_total_stride_2, True, i0_n_k_tile, "") if HAS_DW_TOTAL else 0.0
-    if HAS_DW:
-        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
-        dw_ptrs = dw_ptr + i0_n_k * dw_stride_2
-        kl.store_row(dw_ptrs, dw_total.to(T), True, i0_n_k_tile, EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["E"])
-def gathered_combine_backward_split_flat_4(
     dbias_ptr, dbias_total_ptr,
     dbias_stride_0, dbias_stride_1, dbias_total_stride_0, dbias_total_stride_1,
     N, E,
@@ -529,140 +674,82 @@ def gathered_combine_backward_split_flat_4(
         kl.store_row(dbias_ptrs, dbias_total.to(T), True, i0_n_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["M", "E", "split_n"])
-def gathered_combine_backward_columns_partials(
-    dy_ptr, x_ptr, w_ptr, ids_ptr, gate_ptr, bias_ptr, dw_ptr, dbias_ptr, dw_total_ptr, dbias_total_ptr,
-    partial_sum_ptr, partial_sum_2_ptr,
-    dy_stride_0, dy_stride_1,
-    x_stride_0, x_stride_1, x_stride_2,
-    w_stride_0, w_stride_1, w_stride_2,
-    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1, bias_stride_0, bias_stride_1,
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_columns(
+    dw_ptr, dw_total_ptr,
     dw_stride_0, dw_stride_1, dw_stride_2,
-    dbias_stride_0, dbias_stride_1,
     dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
-    dbias_total_stride_0, dbias_total_stride_1,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
-    R, K, N, M, E, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
-    BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr,
-    BLOCK_I0: tl.constexpr, EVEN_I0: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr,
-    K_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_DW: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    k_tiles, n_tiles, N, K, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, PEEL: tl.constexpr,
+    HAS_DW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dbias_total,
-    dw_total, dw, dbias, partial_sum, partial_sum_2."""
-    n_part = tl.program_id(0).to(INT)
-    m = tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-    m_mask = (m < M) | EVEN_M
-    r = tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
-    r_mask = (r < R) | EVEN_R
-    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
-    i0 = tl.arange(0, BLOCK_I0).to(INT)[None, :, None, None]
-    i0_mask = (i0 < E) | EVEN_I0
-    if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
-        n_mask_2 = n_2 < N
-        kl.prefetch(dy_ptr + m * dy_stride_0 + n_2 * dy_stride_1, m_mask & n_mask_2)
-        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-        kl.prefetch(ids_ptrs, m_mask & r_mask & (n_part == 0))
-        k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
-        x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
-        kl.prefetch(x_ptrs, x_mask & (n_part == 0))
-        gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-        kl.prefetch(gate_ptrs, m_mask & r_mask & (n_part == 0))
+    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // k_tiles // n_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None, None]
+    i0_mask = i0 < E
+    pid_n = pid // k_tiles % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
+    n_mask = n < N
+    pid_k = pid % k_tiles
     kl.pdl_wait(OVERLAP)
-    n_first = n_part * BLOCK_N
-    n_end = n_first + BLOCK_N if ONE_N_TILE else N
-    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, 1), tl.float32)
+    k_shift = i0 * dw_total_stride_0 + n * dw_total_stride_1
+    dw_total_offset = kl.multiple_of(k_shift, ROW_ALIGN) + pid_k * BLOCK_K * dw_total_stride_2
+    k_lanes = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+    dw_total_offset_2 = k_lanes * dw_total_stride_2
+    k = pid_k * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+    k_test = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+    k_shift = k_shift % PEEL
+    _, k_tile = kl.peel(k_test, pid_k * BLOCK_K, k_lanes, k_shift, kl.multiple_of(K, ALIGN), PEEL)
+    if HAS_DW_TOTAL:
+        dw_total = kl.load_row(dw_total_ptr + dw_total_offset + dw_total_offset_2, i0_mask & n_mask, k_tile, "")
+    else:
+        dw_total = 0.0
+    if HAS_DW:
+        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+        dw_ptrs = (
+            dw_ptr + (kl.multiple_of(i0 * dw_stride_0 + n * dw_stride_1, ROW_ALIGN) + pid_k * BLOCK_K * dw_stride_2)
+            + k_lanes * dw_stride_2
+        )
+        kl.store_row(dw_ptrs, dw_total.to(T), i0_mask & n_mask, k_tile, EVICT_STORES)
 
-    # let c = 0 <= ids[m, r] and ids[m, r] < E
-    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
 
-    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
-    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
-    x = tl.load(x_ptrs, m_mask & r_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
-    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
-    gate = tl.load(gate_ptrs, m_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
-    dw_total_offset_2 = k * dw_total_stride_2
-    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
-        n_mask = n < N
-
-        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
-        dy_ptrs = dy_ptr + m * dy_stride_0 + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        dw_total_offset = n * dw_total_stride_1
-        i0_multiple_of = kl.multiple_of(i0 * dw_total_stride_0 + dw_total_offset, ALIGN)
-        if HAS_DW_TOTAL:
-            dw_total = tl.load(dw_total_ptr + i0_multiple_of + dw_total_offset_2, i0_mask & n_mask & k_mask)
-        else:
-            dw_total = 0.0
-        dbias_total_offset = n * dbias_total_stride_1
-        if HAS_DBIAS_TOTAL:
-            dbias_total = tl.load(dbias_total_ptr + i0 * dbias_total_stride_0 + dbias_total_offset, i0_mask & n_mask)
-        else:
-            dbias_total = 0.0
-        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
-        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
-        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
-
-        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
-        bias_mask = m_mask & r_mask & n_mask & (ids >= 0) & (ids < E)
-        if HAS_BIAS:
-            bias = tl.load(
-                bias_ptr + ids * bias_stride_0 + n * bias_stride_1, bias_mask, eviction_policy=EVICT
-            ).to(tl.float32)
-        else:
-            bias = 0.0
-        total_acc = tl.where(n_mask, total_acc + dy * w, total_acc)
-        total = tl.sum(tl.where(k_mask, x * w, 0.0), 3, keep_dims=True)
-        t = dy * (total + bias if HAS_BIAS else total)
-
-        # dgate[m, r] = sum(n: t) if c else 0.0
-        total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
-
-        # Every thread has read what is about to be overwritten.
-        tl.debug_barrier()
-        if HAS_DBIAS_TOTAL:
-            dbias_total_ids_ptrs = dbias_total_ptr + ids * dbias_total_stride_0 + dbias_total_offset
-            tl.atomic_add(
-                dbias_total_ids_ptrs, dy * gate, m_mask & r_mask & n_mask & (0 <= ids) & (ids < E), sem="relaxed"
-            )
-        if HAS_DW_TOTAL:
-            dw_total_ids_ptrs = (
-                dw_total_ptr + kl.multiple_of(ids * dw_total_stride_0 + dw_total_offset, ALIGN) + dw_total_offset_2
-            )
-            dw_total_ids_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
-            tl.atomic_add(dw_total_ids_ptrs, dy * gate * x, dw_total_ids_mask, sem="relaxed")
-        if HAS_DW:
-            # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
-            dw_ptrs = dw_ptr + kl.multiple_of(i0 * dw_stride_0 + n * dw_stride_1, ALIGN) + k * dw_stride_2
-            tl.store(dw_ptrs, dw_total.to(T), i0_mask & n_mask & k_mask, eviction_policy=EVICT_STORES)
-        if HAS_DBIAS:
-            # dbias[ids[m, r], n] += dy[m, n] * gate[m, r]
-            dbias_ptrs = dbias_ptr + i0 * dbias_stride_0 + n * dbias_stride_1
-            tl.store(dbias_ptrs, dbias_total.to(T), i0_mask & n_mask, eviction_policy=EVICT_STORES)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-    partial_sum_offset = n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum_ptrs = (
-        partial_sum_ptr + kl.multiple_of(partial_sum_offset + r * partial_sum_stride_2, ALIGN)
-        + k * partial_sum_stride_3
-    )
-    tl.store(partial_sum_ptrs, total, m_mask & r_mask & k_mask)
-    partial_sum_2_ptrs = (
-        partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
-    )
-    tl.store(partial_sum_2_ptrs, total_2, m_mask & r_mask)
+@triton.jit(do_not_specialize=["E"])
+def gathered_combine_backward_columns_2(
+    dbias_ptr, dbias_total_ptr,
+    dbias_stride_0, dbias_stride_1, dbias_total_stride_0, dbias_total_stride_1,
+    n_tiles, N, E,
+    INT: tl.constexpr, BLOCK_I0: tl.constexpr, OVERLAP: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, PEEL: tl.constexpr,
+    HAS_DBIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dbias."""
+    pid = tl.program_id(0).to(INT)
+    pid_i0 = pid // n_tiles
+    i0 = pid_i0 * BLOCK_I0 + tl.arange(0, BLOCK_I0).to(INT)[:, None]
+    i0_mask = i0 < E
+    pid_n = pid % n_tiles
+    kl.pdl_wait(OVERLAP)
+    n_shift = i0 * dbias_total_stride_0
+    dbias_total_offset = kl.multiple_of(n_shift, ROW_ALIGN) + pid_n * BLOCK_N * dbias_total_stride_1
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    dbias_total_offset_2 = n_lanes * dbias_total_stride_1
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_test = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    n_shift = n_shift % PEEL
+    _, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    if HAS_DBIAS_TOTAL:
+        dbias_total = kl.load_row(dbias_total_ptr + dbias_total_offset + dbias_total_offset_2, i0_mask, n_tile, "")
+    else:
+        dbias_total = 0.0
+    if HAS_DBIAS:
+        # dbias[ids[m, r], n] += dy[m, n] * gate[m, r]
+        dbias_ptrs = (
+            dbias_ptr + (kl.multiple_of(i0 * dbias_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dbias_stride_1)
+            + n_lanes * dbias_stride_1
+        )
+        kl.store_row(dbias_ptrs, dbias_total.to(T), i0_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["E"])
@@ -935,4 +1022,561 @@ def gathered_combine_backward_looped_2(
         tl.store(dbias_ptrs, dbias_total.to(T), i0_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gathered_combine_backward, DESCRIPTION, digest="724a065a312e")
+@triton.jit(do_not_specialize=["M", "split_k", "E"])
+def gathered_combine_backward_w_staged_split_partials(
+    x_ptr, w_ptr, ids_ptr, partial_sum_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    k_part_tiles, n_tiles, r_tiles, R, N, K, M, split_k, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, K_SECTORS: tl.constexpr, ONE_K_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_r = pid // k_part_tiles // n_tiles
+    pid_m = pid_r // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid_r % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    pid_n = pid // k_part_tiles % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = n < N
+    k_part = pid % k_part_tiles
+    if OVERLAP == "prefetch":
+        k_sector = k_part * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+        x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+        x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
+        kl.prefetch(x_ptrs_2, x_mask & (pid_n == 0))
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        kl.prefetch(ids_ptrs, m_mask & r_mask & (pid_n == 0) & (k_part == 0))
+    kl.pdl_wait(OVERLAP)
+    k_first = k_part * BLOCK_K
+    k_end = k_first + BLOCK_K if ONE_K_TILE else kl.multiple_of(K, ALIGN)
+    k_step = BLOCK_K if ONE_K_TILE else split_k * BLOCK_K
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+    for k_start in tl.range(k_first, k_end, k_step, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+        x = tl.load(x_ptrs, m_mask & r_mask & k_mask).to(tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        total_acc = tl.where(k_mask, total_acc + x * w, total_acc)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    partial_sum_ptrs = (
+        partial_sum_ptr + k_part * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+        + n * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, m_mask & r_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_k"])
+def gathered_combine_backward_w_staged_split_merge(
+    partial_sum_ptr, w_staged_ptr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    n_tiles, r_tiles, R, N, M, split_k,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W_STAGED: tl.constexpr,
+):
+    """Merges the partial results. Writes w_staged."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m_mask = m < M
+    pid_r = pid // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = r < R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, None, :]
+    n_mask = (n < N) | EVEN_N
+    k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[:, None, None, None]
+    k_parts_mask = k_parts < split_k
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + r * partial_sum_stride_2
+        + n * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & r_mask & n_mask)
+
+    # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+    total = tl.sum(tl.where(k_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_W_STAGED:
+        w_staged_ptrs = w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2
+        tl.store(w_staged_ptrs, total, m_mask & r_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_w_staged_row(
+    x_ptr, w_ptr, ids_ptr, w_staged_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    n_tiles, r_tiles, R, N, K, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dgate: tl.constexpr, K_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_W_STAGED: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes w_staged."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = n < N
+    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
+    if OVERLAP == "prefetch":
+        if want_dgate:
+            k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+            x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
+            kl.prefetch(x_ptrs, x_mask & (pid_n == 0))
+        if want_dgate:
+            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+            kl.prefetch(ids_ptrs, m_mask & r_mask & (pid_n == 0))
+    kl.pdl_wait(OVERLAP)
+
+    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+    x = tl.load(x_ptrs, m_mask & r_mask & k_mask).to(tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+    w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+    w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+    total = tl.sum(tl.where(k_mask, x * w, 0.0), 3, keep_dims=True)
+    if HAS_W_STAGED:
+        w_staged_ptrs = w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2
+        tl.store(w_staged_ptrs, total, m_mask & r_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_w_staged_looped(
+    x_ptr, w_ptr, ids_ptr, w_staged_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    n_tiles, r_tiles, R, N, K, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dgate: tl.constexpr, ALIGN: tl.constexpr, K_SECTORS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, EVICT: tl.constexpr, HAS_W_STAGED: tl.constexpr,
+):
+    """Each program loops along its rows. Writes w_staged."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = n < N
+    if OVERLAP == "prefetch":
+        if want_dgate:
+            k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+            x_ptrs_2 = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+            x_mask = m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN))
+            kl.prefetch(x_ptrs_2, x_mask & (pid_n == 0))
+        if want_dgate:
+            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+            kl.prefetch(ids_ptrs, m_mask & r_mask & (pid_n == 0))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0), INT)
+    for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+        # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+        x = tl.load(x_ptrs, m_mask & r_mask & k_mask).to(tl.float32)
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        total_acc = tl.where(k_mask, total_acc + x * w, total_acc)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    if HAS_W_STAGED:
+        w_staged_ptrs = w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2
+        tl.store(w_staged_ptrs, total, m_mask & r_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "E"])
+def gathered_combine_backward_staged_columns_flat_partials(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, gate_ptr, bias_ptr, w_staged_ptr, dbias_total_ptr, dw_total_ptr, partial_sum_ptr,
+    partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1, bias_stride_0, bias_stride_1,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    dbias_total_stride_0, dbias_total_stride_1,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    n_part_tiles, r_tiles, R, K, N, M, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_K: tl.constexpr, FULL_K: tl.constexpr, USED_K: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr,
+    want_dw: tl.constexpr, K_SECTORS: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_W_STAGED: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_DBIAS_TOTAL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+):
+    """With w_staged in scratch from earlier launches, each program works through its share of the rows, keeping column
+    sums that are then merged, with adjacent dimensions taken as one. Writes dbias_total, dw_total, partial_sum,
+    partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_part_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_part_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    n_part = pid % n_part_tiles
+    k = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+    k_mask = ((k < kl.multiple_of(K, ALIGN)) | EVEN_K | (k < FULL_K)) & (k < USED_K)
+    if OVERLAP == "prefetch":
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask_2 = n_2 < N
+        dy_ptrs = dy_ptr + m * dy_stride_0 + n_2 * dy_stride_1
+        kl.prefetch(dy_ptrs, m_mask & n_mask_2 & (pid_r == 0))
+        ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+        kl.prefetch(ids_ptrs, m_mask & r_mask)
+        gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+        kl.prefetch(gate_ptrs, m_mask & r_mask)
+        if want_dw:
+            k_sector = tl.arange(0, K_SECTORS).to(INT)[None, None, None, :] * 16
+            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k_sector * x_stride_2
+            kl.prefetch(x_ptrs, m_mask & r_mask & (k_sector < kl.multiple_of(K, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, 1), tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+    x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+    x = tl.load(x_ptrs, m_mask & r_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask = n < N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        if HAS_W_STAGED:
+            w_staged = tl.load(
+                w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2,
+                m_mask & r_mask & n_mask
+            )
+        else:
+            w_staged = 0.0
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+        w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+        w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        bias_mask = m_mask & r_mask & n_mask & (ids >= 0) & (ids < E)
+        if HAS_BIAS:
+            bias = tl.load(
+                bias_ptr + ids * bias_stride_0 + n * bias_stride_1, bias_mask, eviction_policy=EVICT
+            ).to(tl.float32)
+        else:
+            bias = 0.0
+        total_acc = tl.where(n_mask, total_acc + dy * w, total_acc)
+        t = dy * (w_staged + bias if HAS_BIAS else w_staged)
+
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
+        if HAS_DBIAS_TOTAL:
+            dbias_total_ptrs = dbias_total_ptr + ids * dbias_total_stride_0 + n * dbias_total_stride_1
+            tl.atomic_add(dbias_total_ptrs, dy * gate, m_mask & r_mask & n_mask & (0 <= ids) & (ids < E), sem="relaxed")
+        if HAS_DW_TOTAL:
+            dw_total_ptrs = (
+                dw_total_ptr + kl.multiple_of(ids * dw_total_stride_0 + n * dw_total_stride_1, ALIGN)
+                + k * dw_total_stride_2
+            )
+            dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+            tl.atomic_add(dw_total_ptrs, dy * gate * x, dw_total_mask, sem="relaxed")
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + r * partial_sum_stride_2, ALIGN)
+        + k * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, m_mask & r_mask & k_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+    )
+    tl.store(partial_sum_2_ptrs, total_2, m_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_n", "E"])
+def gathered_combine_backward_staged_split_flat_partials(
+    dy_ptr, w_ptr, ids_ptr, bias_ptr, w_staged_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    dy_stride_0, dy_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1, bias_stride_0, bias_stride_1,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    n_part_tiles, r_tiles, R, N, K, M, split_n, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, HAS_W_STAGED: tl.constexpr, EVICT: tl.constexpr,
+    HAS_BIAS: tl.constexpr, ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+):
+    """With w_staged in scratch from earlier launches, several programs share each row, and their partial results are
+    merged, with adjacent dimensions taken as one. Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_part_tiles // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid // n_part_tiles % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    n_part = pid % n_part_tiles
+    kl.pdl_wait(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, 1), tl.float32)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
+    for n_start_2 in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+        n = n_start_2 + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask = n < N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        if HAS_W_STAGED:
+            w_staged = tl.load(
+                w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2,
+                m_mask & r_mask & n_mask
+            )
+        else:
+            w_staged = 0.0
+        bias_mask = m_mask & r_mask & n_mask & (ids >= 0) & (ids < E)
+        if HAS_BIAS:
+            bias = tl.load(
+                bias_ptr + ids * bias_stride_0 + n * bias_stride_1, bias_mask, eviction_policy=EVICT
+            ).to(tl.float32)
+        else:
+            bias = 0.0
+        t = dy * (w_staged + bias if HAS_BIAS else w_staged)
+
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+        for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+            n_mask = n < N
+
+            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+            dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+            w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+            w = tl.load(w_ptrs, w_mask).to(tl.float32)
+            total_acc = tl.where(n_mask, total_acc + dy * w, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        partial_sum_ptrs = (
+            partial_sum_ptr + kl.multiple_of(partial_sum_offset + r * partial_sum_stride_2, ALIGN)
+            + k * partial_sum_stride_3
+        )
+        tl.store(partial_sum_ptrs, total, m_mask & r_mask & k_mask)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1 + r * partial_sum_2_stride_2
+    )
+    tl.store(partial_sum_2_ptrs, total_2, m_mask & r_mask)
+
+
+@triton.jit(do_not_specialize=["M", "E"])
+def gathered_combine_backward_staged_looped(
+    dy_ptr, x_ptr, w_ptr, ids_ptr, gate_ptr, bias_ptr, dx_ptr, dgate_ptr, w_staged_ptr, dw_total_ptr, dbias_total_ptr,
+    dy_stride_0, dy_stride_1,
+    x_stride_0, x_stride_1, x_stride_2,
+    w_stride_0, w_stride_1, w_stride_2,
+    ids_stride_0, ids_stride_1, gate_stride_0, gate_stride_1, bias_stride_0, bias_stride_1,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    dgate_stride_0, dgate_stride_1,
+    w_staged_stride_0, w_staged_stride_1, w_staged_stride_2,
+    dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
+    dbias_total_stride_0, dbias_total_stride_1,
+    r_tiles, R, K, N, M, E,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX: tl.constexpr,
+    ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DGATE: tl.constexpr, W: tl.constexpr,
+    BLOCK_N: tl.constexpr, HAS_W_STAGED: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    HAS_DBIAS_TOTAL: tl.constexpr,
+):
+    """With w_staged in scratch from earlier launches, each program loops along its rows. Writes dbias_total, dw_total,
+    dx, dgate."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    m_mask = m < M
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
+    r_mask = r < R
+    kl.pdl_wait(OVERLAP)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+    ids = kl.widen(tl.load(ids_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT), INT)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(m_mask & r_mask & (0 <= ids) & (ids < E)):
+        dx_offset = m * dx_stride_0 + r * dx_stride_1
+        for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+            k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+            if HAS_DX:
+                # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+                dx_ptrs = dx_ptr + kl.multiple_of(dx_offset, ALIGN_2) + k * dx_stride_2
+                tl.store(
+                    dx_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask & r_mask & k_mask, eviction_policy=EVICT_STORES
+                )
+        if HAS_DGATE:
+            # dgate[m, r] = sum(n: t) if c else 0.0
+            dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+            tl.store(dgate_ptrs, tl.cast(0.0, tl.float32).to(W), m_mask & r_mask, eviction_policy=EVICT_STORES)
+        return
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, 1), tl.float32)
+    for n_start_2 in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+        n = n_start_2 + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask = n < N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+
+        # let t = dy[m, n] * (sum(k: x[m, r, k] * w[ids[m, r], n, k]) + (bias[ids[m, r], n] ?? 0.0))
+        if HAS_W_STAGED:
+            w_staged = tl.load(
+                w_staged_ptr + m * w_staged_stride_0 + r * w_staged_stride_1 + n * w_staged_stride_2,
+                m_mask & r_mask & n_mask
+            )
+        else:
+            w_staged = 0.0
+        bias_mask = m_mask & r_mask & n_mask & (ids >= 0) & (ids < E)
+        if HAS_BIAS:
+            bias = tl.load(bias_ptr + ids * bias_stride_0 + n * bias_stride_1, bias_mask).to(tl.float32)
+        else:
+            bias = 0.0
+        t = dy * (w_staged + bias if HAS_BIAS else w_staged)
+
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        total_acc_2 = tl.where(n_mask, total_acc_2 + t, total_acc_2)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+
+    # let c = 0 <= ids[m, r] and ids[m, r] < E
+    c = (0 <= ids) & (ids < E)
+
+    # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+    gate_ptrs = gate_ptr + m * gate_stride_0 + r * gate_stride_1
+    gate = tl.load(gate_ptrs, m_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
+    for n_start_2 in range(0, N, BLOCK_N):
+        n = n_start_2 + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+        n_mask = n < N
+
+        # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+        dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+        for k_start in tl.range(0, kl.multiple_of(K, ALIGN), BLOCK_K, num_stages=STAGES):
+            k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+            k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+
+            # dw[ids[m, r], n, k] += dy[m, n] * gate[m, r] * x[m, r, k]
+            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0 + r * x_stride_1, ALIGN) + k * x_stride_2
+            x = tl.load(x_ptrs, m_mask & r_mask & k_mask).to(tl.float32)
+            if HAS_DW_TOTAL:
+                dw_total_ptrs = (
+                    dw_total_ptr + kl.multiple_of(ids * dw_total_stride_0 + n * dw_total_stride_1, ALIGN)
+                    + k * dw_total_stride_2
+                )
+                dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
+                tl.atomic_add(dw_total_ptrs, dy * gate * x, dw_total_mask, sem="relaxed")
+        if HAS_DBIAS_TOTAL:
+            dbias_total_ptrs = dbias_total_ptr + ids * dbias_total_stride_0 + n * dbias_total_stride_1
+            tl.atomic_add(dbias_total_ptrs, dy * gate, m_mask & r_mask & n_mask & (0 <= ids) & (ids < E), sem="relaxed")
+    dx_offset = m * dx_stride_0 + r * dx_stride_1
+    for k_start in range(0, kl.multiple_of(K, ALIGN), BLOCK_K):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
+        total_acc = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_N, BLOCK_K), tl.float32)
+        for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+            n_mask = n < N
+
+            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+            dy = tl.load(dy_ptr + m * dy_stride_0 + n * dy_stride_1, m_mask & n_mask).to(tl.float32)
+            w_ptrs = w_ptr + kl.multiple_of(ids * w_stride_0 + n * w_stride_1, ALIGN) + k * w_stride_2
+            w_mask = m_mask & r_mask & n_mask & k_mask & (ids >= 0) & (ids < E)
+            w = tl.load(w_ptrs, w_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(n_mask, total_acc + dy * w, total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        if HAS_DX:
+            # dx[m, r, k] = sum(n: dy[m, n] * gate[m, r] * w[ids[m, r], n, k]) if c else 0.0
+            dx_ptrs = dx_ptr + kl.multiple_of(dx_offset, ALIGN) + k * dx_stride_2
+            dx_out = tl.where(c, tl.where(N > 0, total * gate, 0.0), 0.0).to(T)
+            tl.store(dx_ptrs, dx_out, m_mask & r_mask & k_mask, eviction_policy=EVICT_STORES)
+    if HAS_DGATE:
+        # dgate[m, r] = sum(n: t) if c else 0.0
+        dgate_ptrs = dgate_ptr + m * dgate_stride_0 + r * dgate_stride_1
+        tl.store(dgate_ptrs, tl.where(c, total_2, 0.0).to(W), m_mask & r_mask, eviction_policy=EVICT_STORES)
+
+
+KERNEL = runtime.Kernel(gathered_combine_backward, DESCRIPTION, digest="b404ac847c5a")

@@ -338,8 +338,8 @@ def gathered_gated_backward_staged_tiled(
     dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
     k_tiles, n_tiles, r_tiles, R, N, K, E,
     INT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, K_SECTORS: tl.constexpr, act: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr,
+    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dw: tl.constexpr,
+    K_SECTORS: tl.constexpr, act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
 ):
     """With t9 and t in scratch from earlier launches, each program computes one tile. Writes dw_total."""
     pid = tl.program_id(0).to(INT)
@@ -355,14 +355,17 @@ def gathered_gated_backward_staged_tiled(
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-            kl.prefetch(ids_ptrs, r_mask & (pid_n == 0) & (pid_k == 0))
-            k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
-            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
-            x_mask = k_sector < kl.multiple_of(K, ALIGN)
-            kl.prefetch(x_ptrs, x_mask & (pid_r == 0) & (pid_n == 0))
-            dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
-            kl.prefetch(dy_ptrs, r_mask & n_mask)
+            if want_dw:
+                ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+                kl.prefetch(ids_ptrs, r_mask & (pid_n == 0) & (pid_k == 0))
+            if want_dw:
+                k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
+                x_mask = k_sector < kl.multiple_of(K, ALIGN)
+                kl.prefetch(x_ptrs, x_mask & (pid_r == 0) & (pid_n == 0))
+            if want_dw:
+                dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+                kl.prefetch(dy_ptrs, r_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
@@ -483,8 +486,8 @@ def gathered_gated_backward_staged_columns_flat_partials(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     n_part_tiles, r_part_tiles, k_tiles, K, R, N, M, split_r, split_n, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, BLOCK_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
 ):
     """With t9 and t in scratch from earlier launches, each program works through its share of the rows, keeping column
     sums that are then merged, with adjacent dimensions taken as one. Writes dw_total, partial_sum."""
@@ -511,7 +514,7 @@ def gathered_gated_backward_staged_columns_flat_partials(
     x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k * x_stride_1
     x = tl.load(x_ptrs, m_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
     dw_total_offset_2 = k * dw_total_stride_2
-    for r_start in range(r_first, r_end, r_step):
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
         r_mask = r < R
 
@@ -598,6 +601,7 @@ def gathered_gated_backward_staged_columns_flat_partials(
                 dw_total_mask = m_mask & r_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
                 tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     partial_sum_offset = r_part * partial_sum_stride_0 + n_part * partial_sum_stride_1
     partial_sum_ptrs = (
         partial_sum_ptr + kl.multiple_of(partial_sum_offset + m * partial_sum_stride_2, ALIGN)
@@ -664,8 +668,9 @@ def gathered_gated_backward_staged_columns_flat_merge(
 
     # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
     # k])
-    mask = r_parts_mask & n_parts_mask
-    total = tl.sum(tl.sum(tl.where(mask, partial_sum, 0.0), 1, keep_dims=True), 0, keep_dims=True)
+    partial_sum_term = tl.where(r_parts_mask & n_parts_mask, partial_sum, 0.0)
+    total = tl.sum(tl.sum(partial_sum_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_term, tl.sum)
     if HAS_DX:
         # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
         # n, k])
@@ -683,8 +688,8 @@ def gathered_gated_backward_staged_split_flat_partials(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     n_part_tiles, r_part_tiles, k_tiles, K, R, N, M, split_r, split_n, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, BLOCK_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr,
 ):
     """With t9 and t in scratch from earlier launches, several programs share each row, and their partial results are
     merged, with adjacent dimensions taken as one. Writes partial_sum."""
@@ -706,7 +711,7 @@ def gathered_gated_backward_staged_split_flat_partials(
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    for r_start in range(r_first, r_end, r_step):
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None, None]
         r_mask = r < R
 
@@ -779,6 +784,7 @@ def gathered_gated_backward_staged_split_flat_partials(
             # r], n, k])
             total_acc = tl.where(mask, total_acc + (t8 * w + t12 * w_2), total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     partial_sum_offset = r_part * partial_sum_stride_0 + n_part * partial_sum_stride_1
     partial_sum_ptrs = (
         partial_sum_ptr + kl.multiple_of(partial_sum_offset + m * partial_sum_stride_2, ALIGN)
@@ -797,8 +803,8 @@ def gathered_gated_backward_staged_split_flat(
     dw_total_stride_0, dw_total_stride_1, dw_total_stride_2,
     k_tiles, n_tiles, r_tiles, R, N, K, E,
     INT: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, K_SECTORS: tl.constexpr, act: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr,
+    EVEN_K: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dw: tl.constexpr,
+    K_SECTORS: tl.constexpr, act: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
 ):
     """With t9 and t in scratch from earlier launches, several programs share each row, and their partial results are
     merged, with adjacent dimensions taken as one. Writes dw_total."""
@@ -815,14 +821,17 @@ def gathered_gated_backward_staged_split_flat(
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
-            kl.prefetch(ids_ptrs, r_mask & (pid_n == 0) & (pid_k == 0))
-            k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
-            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
-            x_mask = k_sector < kl.multiple_of(K, ALIGN)
-            kl.prefetch(x_ptrs, x_mask & (pid_r == 0) & (pid_n == 0))
-            dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
-            kl.prefetch(dy_ptrs, r_mask & n_mask)
+            if want_dw:
+                ids_ptrs = ids_ptr + m * ids_stride_0 + r * ids_stride_1
+                kl.prefetch(ids_ptrs, r_mask & (pid_n == 0) & (pid_k == 0))
+            if want_dw:
+                k_sector = pid_k * BLOCK_K + tl.arange(0, K_SECTORS).to(INT)[None, None, :] * 16
+                x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + k_sector * x_stride_1
+                x_mask = k_sector < kl.multiple_of(K, ALIGN)
+                kl.prefetch(x_ptrs, x_mask & (pid_r == 0) & (pid_n == 0))
+            if want_dw:
+                dy_ptrs = dy_ptr + m * dy_stride_0 + r * dy_stride_1 + n * dy_stride_2
+                kl.prefetch(dy_ptrs, r_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r], n,
@@ -1036,6 +1045,7 @@ def gathered_gated_backward_staged_looped_flat(
                 dw_total_mask = r_mask & m_mask & n_mask & k_mask & (0 <= ids) & (ids < E)
                 tl.atomic_add(dw_total_ptrs, t8 * x, dw_total_mask, sem="relaxed")
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     if HAS_DX:
         # dx[m, k] = sum(r, n < N if 0 <= ids[m, r] and ids[m, r] < E: t8 * w[ids[m, r], N + n, k] + t12 * w[ids[m, r],
         # n, k])
@@ -1085,4 +1095,4 @@ def gathered_gated_backward_staged_columns(
         kl.store_row(dw_ptrs, dw_total.to(T), i0_mask & i1_mask, k_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="4c8218193831")
+KERNEL = runtime.Kernel(gathered_gated_backward, DESCRIPTION, digest="985259d40c83")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gathered_gated_backward",
-    digest="4c8218193831",
+    digest="985259d40c83",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="staged_tiled",
-            digest="a40a4dde4f27",
+            digest="b93ce4e287e0",
             applies="not want_dx",
             preferred="True",
             knobs=(
@@ -187,14 +187,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -2523,6 +2523,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.k, K)",
                         "config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dw",
                         "cdiv(tile.k, 16)",
                         "act",
                         "want_dw",
@@ -2669,7 +2670,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_columns_flat",
-            digest="1e1139d45e8c",
+            digest="963d5c9b0ae1",
             applies=(
                 "not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)"
@@ -2824,14 +2825,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -2944,16 +2945,25 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                        " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1), gpu.sms))",
+                        (
+                            "fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                            " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1), gpu.sms))"
+                        ),
                     ),
                     splits_batch=True,
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1))",
+                    (
+                        "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1),"
+                        " cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     splits_batch=True,
                 ),
                 runtime.Knob(
@@ -2961,7 +2971,7 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E * 2 * N * K, min(gpu.tile, max(512, E * 2 * N * K // (2 * gpu.sms))))",
                 ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.r * split.n >= 128 else 32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
@@ -5418,8 +5428,8 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
                         "tile.n",
-                        "tiles(N, tile.n) == split.n",
                         "config.stages",
+                        "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",
                         "want_dw",
@@ -5516,15 +5526,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split_flat",
-            digest="39e235f46078",
+            digest="71b8915e0e31",
             applies=(
                 "not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)"
             ),
-            preferred=(
-                "M * cdiv(K, 256) < 4 * gpu.sms and R * N > 128 and want_dx"
-                " and not divides(fit(64, max(16, 2 * K - 1)), K)"
-            ),
+            preferred="want_dx and not divides(fit(64, max(16, 2 * K - 1)), K)",
             knobs=(
                 runtime.Knob(
                     "variant_1",
@@ -5674,14 +5681,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -5792,15 +5799,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                        " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1)))",
+                        (
+                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                            " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1))",
+                    (
+                        "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1),"
+                        " cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -8441,8 +8457,8 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
                         "tile.n",
-                        "tiles(N, tile.n) == split.n",
                         "config.stages",
+                        "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",
                     ),
@@ -8476,6 +8492,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.k, K)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dw",
                         "cdiv(tile.k, 16)",
                         "act",
                         "want_dw",
@@ -8572,7 +8589,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped_flat",
-            digest="42ba8d57f9b9",
+            digest="1201f4f442ac",
             applies=(
                 "not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)"
@@ -8727,14 +8744,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -11198,7 +11215,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_columns",
-            digest="664eecd4c091",
+            digest="f0deced99c01",
             preferred=(
                 "want_dx and not ((not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)) and not divides(fit(64, max(16, 2 * K - 1)), K))"
@@ -11352,14 +11369,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -11472,16 +11489,25 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                        " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1), gpu.sms))",
+                        (
+                            "fit(cdiv(R, tile.r), min(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                            " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1), gpu.sms))"
+                        ),
                     ),
                     splits_batch=True,
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1))",
+                    (
+                        "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1),"
+                        " cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     splits_batch=True,
                 ),
                 runtime.Knob(
@@ -11494,7 +11520,7 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(E, min(gpu.tile, max(512, E * 2 * N * K // (2 * gpu.sms))) // (tile.i1 * tile.k))",
                 ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.r * split.n >= 128 else 32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
@@ -13996,8 +14022,8 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
                         "tile.n",
-                        "tiles(N, tile.n) == split.n",
                         "config.stages",
+                        "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",
                         "want_dw",
@@ -14189,10 +14215,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split",
-            digest="02f2d433676c",
+            digest="820790219168",
             preferred=(
-                "M * cdiv(K, 256) < 4 * gpu.sms and R * N > 128 and want_dx"
-                " and not ((not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
+                "want_dx and not ((not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)) and not divides(fit(64, max(16, 2 * K - 1)), K))"
             ),
             knobs=(
@@ -14344,14 +14369,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),
@@ -14462,15 +14487,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1))",
+                    (
+                        "fit(cdiv(R, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                        " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1)))",
+                        (
+                            "fit(cdiv(R, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k), 1) //"
+                            " (cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1))",
+                    (
+                        "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(K, tile.k) * split.r, 1),"
+                        " cdiv(N, tile.n) if cdiv(N, tile.n) == 2 or cdiv(N, tile.n) == 4 else 1))"
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -17167,8 +17201,8 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "tiles(R, tile.r) == split.r",
                         "tile.n",
-                        "tiles(N, tile.n) == split.n",
                         "config.stages",
+                        "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "act",
                     ),
@@ -17202,6 +17236,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.k, K)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dw",
                         "cdiv(tile.k, 16)",
                         "act",
                         "want_dw",
@@ -17393,7 +17428,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped",
-            digest="a7de6b895764",
+            digest="25096cf48cf4",
             preferred=(
                 "want_dx and not ((not want_dw or (stride3.dw == stride1.dw * 2 * N * K or E == 1)"
                 " and (stride2.dw == stride1.dw * K or 2 * N == 1)) and not divides(fit(64, max(16, 2 * K - 1)), K))"
@@ -17547,14 +17582,14 @@ DESCRIPTION = runtime.Description(
                     "split.k_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(K, tile.k_1), 4 * gpu.sms //"
-                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1))"
+                        "fit(cdiv(K, tile.k_1), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                         " if config.variant_1 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(K, tile.k_1), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1)))"
+                            "fit(cdiv(K, tile.k_1), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m_1) * cdiv(R, tile.r_1) * cdiv(N, tile.n_1), 1), 1))"
                             " if config.variant_1 == 'split' else 1"
                         ),
                     ),

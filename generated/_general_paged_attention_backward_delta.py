@@ -143,38 +143,43 @@ def general_paged_attention_backward_delta_tokens_row(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
-            + e_sector * saved_attended_stride_2
-        )
-        saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs, saved_attended_mask)
-        lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
-        kl.prefetch(lse_ptrs, t_mask & h_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+                + e_sector * saved_attended_stride_2
+            )
+            saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs, saved_attended_mask)
         if HAS_SINK:
+            lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+            kl.prefetch(lse_ptrs, t_mask & h_mask)
+        if HAS_SINK and HAS_SINK:
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
-        if HAS_DLSE:
+        if HAS_DLSE and ((HAS_DLSE or HAS_SINK) and HAS_DLSE):
             kl.prefetch(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask)
-        dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
-        kl.prefetch(dgain_ptrs, t_mask & h_mask)
+        if (HAS_DLSE or HAS_SINK) and HAS_SINK:
+            dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
+            kl.prefetch(dgain_ptrs, t_mask & h_mask)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
-    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_ptrs_2 = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
     do_mask = t_mask & h_mask & e_mask & (t < cu_q)
-    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
-    saved_attended_ptrs = (
+    do = tl.load(do_ptrs_2, do_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_attended_ptrs_2 = (
         saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
         + e * saved_attended_stride_2
     )
-    saved_attended_mask = t_mask & h_mask & e_mask & (t < cu_q)
-    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_attended_mask_2 = t_mask & h_mask & e_mask & (t < cu_q)
+    saved_attended = tl.load(saved_attended_ptrs_2, saved_attended_mask_2, eviction_policy=EVICT).to(tl.float32)
 
     # let t2 = sigmoid(lse[h, t] - sink[h])
     lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
@@ -249,26 +254,31 @@ def general_paged_attention_backward_delta_tokens(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
-        kl.prefetch(lse_ptrs, t_mask & h_mask)
         if HAS_SINK:
+            lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+            kl.prefetch(lse_ptrs, t_mask & h_mask)
+        if HAS_SINK and HAS_SINK:
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
-        if HAS_DLSE:
+        if HAS_DLSE and ((HAS_DLSE or HAS_SINK) and HAS_DLSE):
             kl.prefetch(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask)
-        dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
-        kl.prefetch(dgain_ptrs, t_mask & h_mask)
-        do_offset = t * do_stride_0 + h * do_stride_1
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
-        saved_attended_ptrs_2 = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
-        )
-        saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
+        if (HAS_DLSE or HAS_SINK) and HAS_SINK:
+            dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
+            kl.prefetch(dgain_ptrs, t_mask & h_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            do_offset = t * do_stride_0 + h * do_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            saved_attended_ptrs_2 = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
+            )
+            saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
@@ -292,7 +302,7 @@ def general_paged_attention_backward_delta_tokens(
     do_offset = t * do_stride_0 + h * do_stride_1
     e_shift = do_offset % PEEL
     saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
-    saved_attended_mask = t_mask & h_mask & (t < cu_q)
+    saved_attended_mask_2 = t_mask & h_mask & (t < cu_q)
     for e_start in tl.range(0, kl.multiple_of(E, ALIGN) + (PEEL - 1), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
@@ -305,7 +315,7 @@ def general_paged_attention_backward_delta_tokens(
             saved_attended_ptr + (kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e_start * saved_attended_stride_2)
             + e_lanes * saved_attended_stride_2
         )
-        saved_attended = kl.load_row(saved_attended_ptrs, saved_attended_mask, e_tile, EVICT).to(tl.float32)
+        saved_attended = kl.load_row(saved_attended_ptrs, saved_attended_mask_2, e_tile, EVICT).to(tl.float32)
         total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
 
@@ -321,6 +331,127 @@ def general_paged_attention_backward_delta_tokens(
     if HAS_DLSE or HAS_SINK:
         delta = delta - (dlse_plus_t2 if HAS_SINK else dlse_term)
     tl.store(delta_ptrs, tl.where(t < cu_q, delta, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "B"])
+def general_paged_attention_backward_delta_segments_segments(
+    do_ptr, dlse_ptr, lse_ptr, saved_attended_ptr, dgain_ptr, cu_q_ptr, v_scale_ptr, sink_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlse_stride_0, dlse_stride_1, lse_stride_0, lse_stride_1,
+    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
+    dgain_stride_0, dgain_stride_1, cu_q_stride_0, sink_stride_0, delta_stride_0, delta_stride_1,
+    N, b_tiles, G, R, E, checkers, points, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, HAS_DLSE: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes delta."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range,
+                "general_paged_attention_backward_delta: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < G * R
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
+            delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
+            tl.store(delta_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+        return
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+
+    # let t2 = sigmoid(lse[h, t] - sink[h])
+    sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
+
+    # let t3 = v_scale ?? 1.0
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+
+        # let t2 = sigmoid(lse[h, t] - sink[h])
+        lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+        lse = tl.load(lse_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+
+        # let t4 = (dlse[h, t] ?? 0.0) + (dgain[t, h] * t3 * t2 * (1.0 - t2) ?? 0.0) if given(dlse) or given(sink) else
+        # 0.0
+        if HAS_DLSE:
+            dlse = tl.load(
+                dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask & b_mask, eviction_policy=EVICT
+            )
+        else:
+            dlse = 0.0
+        dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
+        dgain = tl.load(dgain_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+        total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+            do_mask = t_mask & h_mask & b_mask & e_mask
+            do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+                + e * saved_attended_stride_2
+            )
+            saved_attended_mask = t_mask & h_mask & b_mask & e_mask
+            saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+
+        # let t2 = sigmoid(lse[h, t] - sink[h])
+        t2 = kl.fast_sigmoid(lse - sink)
+
+        # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
+        delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
+        delta = total * t2 if HAS_SINK else total
+        delta = tl.where(kl.multiple_of(E, ALIGN) > 0, delta * v_scale if HAS_V_SCALE else delta, 0.0)
+        dlse_term = dlse if HAS_DLSE else 0.0
+        dlse_plus_t2 = dlse_term + (dgain * v_scale if HAS_V_SCALE else dgain) * t2 * (1.0 - t2)
+        total_minus_dlse = delta - (dlse_plus_t2 if HAS_SINK else dlse_term)
+        delta = tl.where(b < B, total_minus_dlse if HAS_DLSE or HAS_SINK else delta, 0.0)
+        tl.store(delta_ptrs, delta, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "B", "split_t"])
@@ -549,4 +680,4 @@ def general_paged_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="dbfcb96d4cbd")
+KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="ef0856185345")

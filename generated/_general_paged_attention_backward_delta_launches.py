@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_delta",
-    digest="dbfcb96d4cbd",
+    digest="ef0856185345",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -64,7 +64,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="fc13ba42330a",
+            digest="4d60881a66e6",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -497,7 +497,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tokens",
-            digest="dd294d4dbe17",
+            digest="06bb00bbad2d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -989,6 +989,440 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="segments",
+            digest="462aeb4be55b",
+            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile // 2, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B + 1, gpu.tile // 2 // tile.e)",
+                    alternatives=(
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                        (
+                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
+                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+                    alternatives=(
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
+                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+                " (estimate.part1 if given.dlse else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
+                " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part37,"
+                " estimate.part43, (estimate.part44 *"
+                " (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(estimate.part5, tile.t)) * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part42 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36) +"
+                " max(estimate.part44 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part43 + estimate.part47))"
+            ),
+            terms=(
+                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
+                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
+                ("estimate.part1", "float(G * R * N * 4)"),
+                ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part3", "float(G * R * 4)"),
+                ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
+                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part6", "cdiv(estimate.part5, tile.t) * cdiv(E, tile.e)"),
+                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part8", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
+                ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part10", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
+                (
+                    "estimate.part11",
+                    "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))",
+                ),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * estimate.part10 * 4.0"),
+                (
+                    "estimate.part13",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
+                ),
+                (
+                    "estimate.part14",
+                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
+                ),
+                ("estimate.part15", "max(estimate.part14 if estimate.part14 < 16 else 1, 1)"),
+                ("estimate.part16", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part15 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t), min(min(estimate.part15 if estimate.part16 < 16"
+                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part15 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "max(min(estimate.part17, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part19",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.b * tile.e)))",
+                ),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part18))"),
+                (
+                    "estimate.part21",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.e)))",
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.b"
+                        " * tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "cdiv(tile.e, estimate.part20) * estimate.part21 * estimate.part19 * estimate.part22",
+                ),
+                ("estimate.part24", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(estimate.part15 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
+                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
+                        " if stride3.saved_attended == 1 else 1, tile.t),"
+                        " min(min(estimate.part15 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+                        " if stride2.saved_attended == 1 else 1, tile.h),"
+                        " min(min(estimate.part15 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
+                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
+                        " if stride1.saved_attended == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part26", "gcd(16, stride1.lse, G * R)"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.lse == 1"
+                        " else 1, tile.h), min(min(1 if gcd(16, stride2.lse) < 16 else gcd(16, stride2.lse), 16, 4)"
+                        " if stride1.lse == 1 else 1, tile.t))"
+                    ),
+                ),
+                ("estimate.part28", "float(estimate.part21 * estimate.part19 * estimate.part22)"),
+                ("estimate.part29", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
+                ("estimate.part30", "gcd(16, stride2.dlse if given.dlse else 0)"),
+                (
+                    "estimate.part31",
+                    (
+                        "max(min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride2.dlse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+                        " if stride1.dlse == 1 else 1, tile.t))"
+                    ),
+                ),
+                ("estimate.part32", "gcd(16, stride2.dgain, G * R)"),
+                (
+                    "estimate.part33",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
+                        " if stride2.dgain == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4) if stride1.dgain == 1"
+                        " else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19) if given.sink else 0.0) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part19, 1))) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + float(estimate.part23) + fitted.nest_registers *"
+                        " float(estimate.part23), 0.0 + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part28 + ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part28 if given.dlse else 0.0) +"
+                        " (1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) * estimate.part28 + 0.0 +"
+                        " fitted.nest_registers * estimate.part28)"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.do == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.do)"
+                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part9 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride3.saved_attended) else 1.0)"
+                        " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
+                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
+                        " float(cdiv(estimate.part5, tile.t)) *"
+                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.lse == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part9 if estimate.part10 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.dlse == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part9 if estimate.part10 >= float(stride2.dlse) else 1.0)"
+                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10 if stride2.dgain == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part10 if estimate.part9 >= float(stride2.dgain) else 1.0)"
+                        " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.delta == 1"
+                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride2.delta)"
+                        " else 1.0) if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.sink == 1 else 1.0) *"
+                        " 4.0)) if given.sink else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " fitted.nest_spill_bytes * ((estimate.part34 - estimate.part35) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part6, cdiv(estimate.part5, tile.t), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part37", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "config.stages if estimate.part18 > 1 else 1"),
+                ("estimate.part39", "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part40", "gcd(16, stride2.delta, G * R)"),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
+                        " else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+                        " (fitted.nest_issue * float(estimate.part23 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part17)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part38 > 1 else 0.0))) +"
+                        " float(cdiv(estimate.part5, tile.t)) *"
+                        " (fitted.nest_issue * float(estimate.part21 * estimate.part19 * estimate.part22 *"
+                        " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
+                        " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
+                        " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
+                        " estimate.part31)) + (0.0 if min(estimate.part31, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0"
+                        " if given.dlse else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part21 * estimate.part19 * estimate.part22, estimate.part33)) +"
+                        " (0.0 if min(estimate.part33, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21 * estimate.part19 * estimate.part22,"
+                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part28)) / 1.0) +"
+                        " (0.0 + estimate.part28 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part18)))) +"
+                        " (fitted.nest_across_warps if estimate.part20 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part18)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part19 + estimate.part21 + 1) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part19, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0"
+                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0)) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part38 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
+                        " (0.0 + estimate.part12 + (estimate.part12 if given.dlse else 0.0) + estimate.part12)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part9 * 4.0 if given.sink else 0.0) +"
+                        " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0),"
+                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part46",
+                    (
+                        "0.0 + float(estimate.part6) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) +"
+                        " float(cdiv(estimate.part5, tile.t)) * (2.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
+                    ),
+                ),
+                ("estimate.part47", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "P + S + B + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N + G + R + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b <= next_power_of_2(B + 1)",
+                "tile.h <= next_power_of_2(G * R)",
+                "tile.t <= next_power_of_2(N)",
+                (
+                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
+                    " next_power_of_2(N)) <= launch.elements"
+                ),
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "general_paged_attention_backward_delta_segments_segments",
+                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "dlse", "lse", "saved_attended", "dgain", "cu_q", "v_scale", "sink", "delta"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "tiles(B + 1, tile.b)",
+                        "G",
+                        "R",
+                        "E",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "tile.h",
+                        "tile.b",
+                        (
+                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
+                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended,"
+                            " stride2.saved_attended) < 16 else 1"
+                        ),
+                        "divides(tile.b, B + 1)",
+                        "tile.t",
+                        "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "given.sink",
+                        "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.dlse",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="row",
             digest="898c862c1ebd",
             preferred="False",
@@ -1005,26 +1439,27 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
-                            " // (tile.h * next_power_of_2(E))))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                            " (tile.h * next_power_of_2(E))))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(N, tile.t), (1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1))"
+                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * ((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                         ),
                     ),
                 ),
@@ -1039,7 +1474,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -1050,7 +1485,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
@@ -1067,7 +1502,7 @@ DESCRIPTION = runtime.Description(
                 " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part34,"
                 " estimate.part42, (estimate.part43 *"
                 " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part6 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part41 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
                 " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1081,12 +1516,12 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
                 ("estimate.part3", "float(G * R * 4)"),
                 ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part5", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part7", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part8", "float(estimate.part7) / float(cdiv(estimate.part7, tile.t))"),
-                ("estimate.part9", "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part8 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part8 * 4.0"),
+                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part6", "float(cdiv(cdiv(estimate.part5, tile.t), split.t))"),
+                ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part8", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
+                ("estimate.part9", "1.0 * float(max(E, 1)) * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
                 (
                     "estimate.part11",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
@@ -1220,40 +1655,41 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+                        "(0.0 + estimate.part6 * (0.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride3.do) else 1.0)"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " (estimate.part7 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part8 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_attended) else 1.0)"
                         " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+                        " (estimate.part7 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
                         " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.lse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part6 if estimate.part8 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
+                        " (max(max(1.0, estimate.part7 if stride2.lse == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part7 if estimate.part8 >= float(stride2.lse) else 1.0) if stride1.lse == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.dlse == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part6 if estimate.part8 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
+                        " (max(max(1.0, estimate.part7 if stride2.dlse == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part7 if estimate.part8 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
                         " else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part10 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.dgain) else 1.0)"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dgain) else 1.0)"
                         " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part8 if estimate.part6 >= float(stride2.delta) else 1.0)"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.sink == 1 else 1.0) *"
+                        " (0.0 + (1.0 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.sink == 1 else 1.0) *"
                         " 4.0)) if given.sink else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part31 - estimate.part32) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part34", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part33 / rate.clock"),
@@ -1277,7 +1713,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part41",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
                         " (fitted.nest_issue * float(estimate.part17 * estimate.part20 *"
                         " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
                         " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
@@ -1325,15 +1761,15 @@ DESCRIPTION = runtime.Description(
                         " max(max(float(estimate.part40 - 1) *"
                         " (0.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
                         " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0) +"
+                        " (0.0 + (1.0 * estimate.part7 * 4.0 if given.sink else 0.0) +"
                         " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "0.0 + float(estimate.part5) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part40 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part6 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part40 - 1)))) + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -1477,21 +1913,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1505,14 +1941,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -1525,7 +1961,7 @@ DESCRIPTION = runtime.Description(
                 " (float(4) if given.v_scale else 0.0) + (0.0 + estimate.part2)) / rate.memory, estimate.part35,"
                 " estimate.part42, (estimate.part43 *"
                 " (estimate.part45 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5) * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part11 * (0.0 + log2(float(estimate.part20)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part41 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
                 " max(estimate.part43 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1539,14 +1975,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(min(G * R * N, N * G * R) * 4)"),
                 ("estimate.part3", "float(G * R * 4)"),
                 ("estimate.part4", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part5", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part6", "float(estimate.part5 * cdiv(E, tile.e))"),
+                ("estimate.part5", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part6", "cdiv(cdiv(estimate.part5, tile.t), split.t) * cdiv(E, tile.e)"),
                 ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part9", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part10", "float(estimate.part9) / float(cdiv(estimate.part9, tile.t))"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part10 * 4.0"),
+                ("estimate.part9", "float(max(estimate.part5, 1)) / float(cdiv(max(estimate.part5, 1), tile.t))"),
+                ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part11", "float(cdiv(cdiv(estimate.part5, tile.t), split.t))"),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
                 (
                     "estimate.part13",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
@@ -1659,33 +2095,32 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part34",
                     (
-                        "(0.0 + estimate.part6 * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.do == 1"
-                        " else 1.0), estimate.part8 * (estimate.part10 if estimate.part8 >= float(stride3.do)"
-                        " else 1.0) if stride2.do == 1 else 1.0), estimate.part7 *"
+                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part7 *"
                         " (estimate.part8 if estimate.part7 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
                         " if stride3.saved_attended == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride3.saved_attended) else 1.0)"
+                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_attended) else 1.0)"
                         " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
                         " (estimate.part8 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
                         " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
-                        " float(estimate.part5) * (0.0 + estimate.part12 *"
+                        " estimate.part11 * (0.0 + estimate.part12 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.lse == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part8 if estimate.part10 >= float(stride2.lse) else 1.0)"
+                        " estimate.part9 * (estimate.part8 if estimate.part9 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part8 if stride2.dlse == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part8 if estimate.part10 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.dgain == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.dgain) else 1.0)"
+                        " (max(max(1.0, estimate.part8 if stride2.dlse == 1 else 1.0), estimate.part9 *"
+                        " (estimate.part8 if estimate.part9 >= float(stride2.dlse) else 1.0) if stride1.dlse == 1"
+                        " else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part12 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dgain == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dgain) else 1.0)"
                         " if stride1.dgain == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10 if stride2.delta == 1"
-                        " else 1.0), estimate.part8 * (estimate.part10 if estimate.part8 >= float(stride2.delta)"
-                        " else 1.0) if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0)"
+                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
                         " (0.0 + (1.0 * estimate.part8 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) *"
                         " 4.0)) if given.sink else 0.0) *"
@@ -1694,7 +2129,8 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part32 - estimate.part33) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part5 * cdiv(E, tile.e), estimate.part5, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part6, cdiv(cdiv(estimate.part5, tile.t), split.t), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part35", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part34 / rate.clock"),
@@ -1717,7 +2153,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part41",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part6 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
                         " (fitted.nest_issue * float(estimate.part22 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part17)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
@@ -1725,7 +2161,7 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part22))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part36 > 1 else 0.0))) +"
-                        " float(estimate.part5) * (fitted.nest_issue *"
+                        " estimate.part11 * (fitted.nest_issue *"
                         " float(estimate.part19 * estimate.part21 *"
                         " (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
                         " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
@@ -1765,7 +2201,7 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part4, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part11 + estimate.part11), 0.0 *"
+                        " max(max(max(float(estimate.part36 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
                         " (0.0 + estimate.part12 + (estimate.part12 if given.dlse else 0.0) + estimate.part12)), 0.0 *"
                         " (0.0 + (1.0 * estimate.part8 * 4.0 if given.sink else 0.0) +"
                         " (4.0 if given.v_scale else 0.0))), 1.0)), 32.0), 1.0),"
@@ -1776,8 +2212,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part45",
                     (
-                        "0.0 + estimate.part6 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + float(estimate.part5) *"
+                        "0.0 + float(estimate.part6) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + estimate.part11 *"
                         " (2.0 / estimate.part44) + 1.0 * (1.0 / estimate.part44)"
                     ),
                 ),

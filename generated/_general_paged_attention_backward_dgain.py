@@ -239,6 +239,95 @@ def general_paged_attention_backward_dgain_tokens(
     tl.store(dgain_ptrs, tl.where(t < cu_q, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def general_paged_attention_backward_dgain_segments_segments(
+    do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
+    cu_q_stride_0, dgain_stride_0, dgain_stride_1,
+    b_tiles, G, R, E, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dgain."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range,
+                "general_paged_attention_backward_dgain: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < G * R
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
+            dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
+            tl.store(dgain_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+        return
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+            do_mask = t_mask & h_mask & b_mask & e_mask
+            do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+                + e * saved_attended_stride_2
+            )
+            saved_attended_mask = t_mask & h_mask & b_mask & e_mask
+            saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+
+        # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
+        dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
+        tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_t"])
 def general_paged_attention_backward_dgain_row(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
@@ -404,4 +493,4 @@ def general_paged_attention_backward_dgain_looped(
         tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="fbf17e11a81b")
+KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="8286fd4dcd30")

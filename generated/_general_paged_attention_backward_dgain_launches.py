@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_dgain",
-    digest="fbf17e11a81b",
+    digest="8286fd4dcd30",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -811,6 +811,351 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="segments",
+            digest="0c0822d71cee",
+            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile // 2, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B + 1, gpu.tile // 2 // tile.e)",
+                    alternatives=(
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                        (
+                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
+                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(G * R, 4 * min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+                    alternatives=(
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
+                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
+                " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part25, estimate.part30,"
+                " (estimate.part31 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(estimate.part2, tile.t)) * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part29 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24) +"
+                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part34) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part30 + estimate.part34))"
+            ),
+            terms=(
+                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
+                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
+                ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
+                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3", "cdiv(estimate.part2, tile.t) * cdiv(E, tile.e)"),
+                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part5", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
+                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part7", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
+                (
+                    "estimate.part8",
+                    "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * estimate.part7 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part9",
+                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
+                ),
+                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
+                ("estimate.part11", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t), min(min(estimate.part10 if estimate.part11 < 16"
+                        " else estimate.part11, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "max(min(estimate.part12, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
+                (
+                    "estimate.part15",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
+                ),
+                (
+                    "estimate.part16",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.b * tile.e)))",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h * tile.b"
+                        " * tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    "cdiv(tile.e, estimate.part14) * estimate.part15 * estimate.part16 * estimate.part17",
+                ),
+                ("estimate.part19", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part10 if gcd(16, stride2.saved_attended, stride1.saved_attended) < 16"
+                        " else gcd(16, stride2.saved_attended, stride1.saved_attended), 16, 16 // bytes_of(T))"
+                        " if stride3.saved_attended == 1 else 1, tile.t),"
+                        " min(min(estimate.part10 if estimate.part19 < 16 else estimate.part19, 16, 16 // bytes_of(T))"
+                        " if stride2.saved_attended == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
+                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
+                        " if stride1.saved_attended == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part21", "float(estimate.part15 * estimate.part16 * estimate.part17)"),
+                (
+                    "estimate.part22",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part18) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18) + float(estimate.part18) + fitted.nest_registers *"
+                        " float(estimate.part18), 0.0 + fitted.nest_registers * estimate.part21)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part6 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_attended) else 1.0)"
+                        " if stride2.saved_attended == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part6 if estimate.part4 >= float(stride2.saved_attended) else 1.0)"
+                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
+                        " float(cdiv(estimate.part2, tile.t)) *"
+                        " (0.0 + 1.0 * estimate.part5 * estimate.part6 * estimate.part7 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dgain == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dgain) else 1.0)"
+                        " if stride1.dgain == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part3, cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part25", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "config.stages if estimate.part13 > 1 else 1"),
+                ("estimate.part27", "gcd(16, stride2.dgain, G * R)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dgain) < 16 else gcd(16, stride1.dgain), 16, 4)"
+                        " if stride2.dgain == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride1.dgain == 1"
+                        " else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+                        " (fitted.nest_issue * float(estimate.part18 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part13"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part26 > 1 else 0.0))) +"
+                        " float(cdiv(estimate.part2, tile.t)) *"
+                        " (fitted.nest_issue * estimate.part21 +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16 * estimate.part17,"
+                        " estimate.part28)) + (0.0 if min(estimate.part28,"
+                        " cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
+                        " (0.0 + estimate.part21 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
+                        " (fitted.nest_across_warps if estimate.part14 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "max(float(cdiv(estimate.part1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part26 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part32", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part33",
+                    (
+                        "0.0 + float(estimate.part3) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) +"
+                        " float(cdiv(estimate.part2, tile.t)) * estimate.part32 + 1.0 * estimate.part32"
+                    ),
+                ),
+                ("estimate.part34", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "N + P + S + B + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G + R + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b <= next_power_of_2(B + 1)",
+                "tile.h <= next_power_of_2(G * R)",
+                "tile.t <= next_power_of_2(N)",
+                (
+                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
+                    " next_power_of_2(N)) <= launch.elements"
+                ),
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "general_paged_attention_backward_dgain_segments_segments",
+                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "saved_attended", "cu_q", "dgain"),
+                    scalars=(),
+                    values=(
+                        "tiles(B + 1, tile.b)",
+                        "G",
+                        "R",
+                        "E",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "tile.h",
+                        "tile.b",
+                        (
+                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
+                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_attended,"
+                            " stride2.saved_attended) < 16 else 1"
+                        ),
+                        "divides(tile.b, B + 1)",
+                        "tile.t",
+                        "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="row",
             digest="ebd75831f5ad",
             preferred="False",
@@ -826,11 +1171,12 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
-                            " // (tile.h * next_power_of_2(E))))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                            " (tile.h * next_power_of_2(E))))"
                         ),
                     ),
                 ),
@@ -838,13 +1184,13 @@ DESCRIPTION = runtime.Description(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(N, tile.t), (1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1))"
+                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * ((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                         ),
                     ),
                 ),
@@ -859,7 +1205,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -870,7 +1216,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
@@ -885,7 +1231,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
                 " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part22, estimate.part28,"
                 " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part2) * (0.0 + log2(float(estimate.part13)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part3 * (0.0 + log2(float(estimate.part13)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part27 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
                 " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -896,11 +1242,11 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
                 ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
                 ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part4", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part5", "float(estimate.part4) / float(cdiv(estimate.part4, tile.t))"),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3", "float(cdiv(cdiv(estimate.part2, tile.t), split.t))"),
+                ("estimate.part4", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
+                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
                 (
                     "estimate.part7",
                     "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
@@ -992,24 +1338,24 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part21",
                     (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
+                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5 if stride3.do == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride3.do) else 1.0)"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part5 if estimate.part3 >= float(stride3.saved_attended) else 1.0)"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride3.saved_attended) else 1.0)"
                         " if stride2.saved_attended == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
+                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.saved_attended) else 1.0)"
                         " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part3 * estimate.part5 * 4.0 *"
+                        " estimate.part4 * estimate.part5 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.dgain) else 1.0)"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dgain) else 1.0)"
                         " if stride1.dgain == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part22", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part21 / rate.clock"),
@@ -1028,7 +1374,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
                         " (fitted.nest_issue * float(estimate.part14 * estimate.part15 + estimate.part16 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
@@ -1066,8 +1412,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30",
                     (
-                        "0.0 + float(estimate.part2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part3 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -1206,20 +1552,20 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1233,14 +1579,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -1251,7 +1597,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
                 " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part23, estimate.part28,"
                 " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part2) * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part8 * (0.0 + log2(float(estimate.part14)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part27 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
                 " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1262,13 +1608,13 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.t * tile.h * tile.e"),
                 ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * bytes_of(T))"),
                 ("estimate.part1", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part3", "float(estimate.part2 * cdiv(E, tile.e))"),
+                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3", "cdiv(cdiv(estimate.part2, tile.t), split.t) * cdiv(E, tile.e)"),
                 ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part7", "float(estimate.part6) / float(cdiv(estimate.part6, tile.t))"),
-                ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * estimate.part7 * float(bytes_of(T))"),
+                ("estimate.part6", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
+                ("estimate.part7", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part8", "float(cdiv(cdiv(estimate.part2, tile.t), split.t))"),
                 (
                     "estimate.part9",
                     "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
@@ -1340,24 +1686,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "(0.0 + estimate.part3 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride3.do) else 1.0)"
+                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6 if stride3.do == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), estimate.part4 *"
                         " (estimate.part5 if estimate.part4 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6"
                         " if stride3.saved_attended == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride3.saved_attended) else 1.0)"
+                        " (estimate.part6 if estimate.part5 >= float(stride3.saved_attended) else 1.0)"
                         " if stride2.saved_attended == 1 else 1.0), estimate.part4 *"
                         " (estimate.part5 if estimate.part4 >= float(stride2.saved_attended) else 1.0)"
                         " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) +"
-                        " float(estimate.part2) * (0.0 + 1.0 * estimate.part5 * estimate.part7 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dgain == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.dgain) else 1.0)"
+                        " estimate.part8 * (0.0 + 1.0 * estimate.part5 * estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dgain == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dgain) else 1.0)"
                         " if stride1.dgain == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2 * cdiv(E, tile.e), estimate.part2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part3, cdiv(cdiv(estimate.part2, tile.t), split.t), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part23", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part22 / rate.clock"),
@@ -1375,7 +1722,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
                         " (fitted.nest_issue * float(estimate.part17 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part12)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) +"
@@ -1383,7 +1730,7 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part17))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) +"
-                        " float(estimate.part2) * (fitted.nest_issue * float(estimate.part15 * estimate.part16) +"
+                        " estimate.part8 * (fitted.nest_issue * float(estimate.part15 * estimate.part16) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part26))"
                         " + (0.0 if min(estimate.part26, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
@@ -1408,7 +1755,7 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part8 + estimate.part8), 0.0), 1.0)),"
+                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part7 + estimate.part7), 0.0), 1.0)),"
                         " 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -1416,8 +1763,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "0.0 + estimate.part3 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + float(estimate.part2) *"
+                        "0.0 + float(estimate.part3) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part8 *"
                         " estimate.part30 + 1.0 * estimate.part30"
                     ),
                 ),

@@ -107,7 +107,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -1007,7 +1008,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1487,13 +1488,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e),"
-                            " gpu.tile // 2 // max(tile.d * tile.j, tile.j * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e), gpu.tile // 2 //"
+                            " max(tile.d * tile.j, tile.j * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.d * tile.j, tile.j * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1519,11 +1521,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1))",
+                    (
+                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d), 1), 1))"
                         ),
                     ),
                 ),
@@ -1546,7 +1551,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t *"
                         " max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * cdiv(D, tile.d) * split.t *"
                         " max(tile.h * tile.t * tile.d * tile.j, tile.h * tile.t * tile.j * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -1569,9 +1574,9 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part68 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) + estimate.part0) /"
                 " rate.memory, estimate.part81, estimate.part96,"
                 " (estimate.part97 * (estimate.part100 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part73 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part22)) *"
-                " 1.0) + float(estimate.part69) * (0.0 + log2(float(estimate.part16)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part95 *"
+                " (0.0 + float(estimate.part69) * (0.0 + log2(float(estimate.part11)) * 1.0 +"
+                " log2(float(estimate.part22)) * 1.0) + estimate.part75 * (0.0 + log2(float(estimate.part16)) * 1.0) +"
+                " 0.0) * fitted.nest_shuffle_latency + estimate.part95 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part80) +"
                 " max(estimate.part97 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part101) + fitted.nest_not_overlapped *"
@@ -1764,8 +1769,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part41", "config.stages if estimate.part8 > 1 else 1"),
                 ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part43", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part44", "float(estimate.part43) / float(cdiv(estimate.part43, tile.t))"),
+                ("estimate.part43", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part44", "float(max(estimate.part43, 1)) / float(cdiv(max(estimate.part43, 1), tile.t))"),
                 ("estimate.part45", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
                 ("estimate.part46", "1.0 * estimate.part42 * estimate.part44 * estimate.part45 * float(bytes_of(T))"),
                 ("estimate.part47", "128.0 / float(cdiv(128, tile.j))"),
@@ -1807,8 +1812,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part66", "float(min(B + 1, B) * 4)"),
                 ("estimate.part67", "float(min(estimate.part59, B * G * R) * 4)"),
                 ("estimate.part68", "float(G * R * 4)"),
-                ("estimate.part69", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part70", "estimate.part69 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part69", "cdiv(cdiv(estimate.part43, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part70", "float(estimate.part69 * cdiv(D, tile.d))"),
                 (
                     "estimate.part71",
                     (
@@ -1817,18 +1822,19 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part72", "estimate.part69 * cdiv(128, tile.j) * cdiv(E, tile.e)"),
-                ("estimate.part73", "float(estimate.part69 * cdiv(128, tile.j))"),
+                ("estimate.part72", "float(estimate.part69 * cdiv(E, tile.e))"),
                 (
-                    "estimate.part74",
+                    "estimate.part73",
                     "estimate.part52 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part45 / 4.0) * 4.0))",
                 ),
-                ("estimate.part75", "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part74", "fitted.nest_l1_hit if estimate.part61 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part75", "float(cdiv(cdiv(estimate.part43, tile.t), split.t))"),
                 (
                     "estimate.part76",
                     (
                         "1.0 * estimate.part44 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part44 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
+                        " (max(max(1.0, estimate.part44 if stride2.span == 1 else 1.0), estimate.part44 / 2.0) * 4.0))"
+                        " if given.span else 0.0"
                     ),
                 ),
                 ("estimate.part77", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
@@ -1837,12 +1843,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part80",
                     (
-                        "(0.0 + float(estimate.part70) * (0.0 + estimate.part46 *"
+                        "(0.0 + estimate.part70 * (0.0 + estimate.part46 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44 if stride3.q == 1 else 1.0),"
                         " estimate.part45 * (estimate.part44 if estimate.part45 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), estimate.part42 *"
                         " (estimate.part45 if estimate.part42 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part71) + float(estimate.part72) *"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part71) + estimate.part72 *"
                         " (0.0 + estimate.part50 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part44 if stride3.do == 1 else 1.0), estimate.part45 *"
                         " (estimate.part44 if estimate.part45 >= float(stride3.do) else 1.0) if stride2.do == 1"
@@ -1852,16 +1858,16 @@ DESCRIPTION = runtime.Description(
                         " estimate.part51 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part49 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
                         " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part73 * (0.0 + (estimate.part74 if given.k_scales else 0.0) * estimate.part75 /"
-                        " 1.0 + 1.0 * estimate.part47 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " float(estimate.part69) * (0.0 + (estimate.part73 if given.k_scales else 0.0) *"
+                        " estimate.part74 / 1.0 + 1.0 * estimate.part47 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part62 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " (estimate.part53 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part44 if stride2.bias == 1 else 1.0), estimate.part47 *"
                         " (estimate.part44 if estimate.part47 >= float(stride2.bias) else 1.0)"
                         " if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part63 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part71 + (estimate.part74 if given.v_scales else 0.0) * estimate.part75 / 1.0) +"
-                        " float(estimate.part69) * (0.0 + estimate.part76 *"
+                        " estimate.part71 + (estimate.part73 if given.v_scales else 0.0) * estimate.part74 / 1.0) +"
+                        " estimate.part75 * (0.0 + estimate.part76 *"
                         " (fitted.nest_l1_hit if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
                         " 1.0 + estimate.part76 * fitted.nest_l1_hit / 1.0 + estimate.part55 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part45 if stride2.lse == 1 else 1.0),"
@@ -1894,8 +1900,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part77 if given.v_scale else 0.0) * estimate.part79 / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part39 - estimate.part40) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part70, estimate.part72, estimate.part69 * cdiv(128, tile.j),"
-                        " estimate.part69, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part69 * cdiv(D, tile.d), estimate.part69 * cdiv(E, tile.e),"
+                        " estimate.part69, cdiv(cdiv(estimate.part43, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part81", "float(cdiv(estimate.part57, gpu.sms)) * estimate.part80 / rate.clock"),
@@ -1953,11 +1959,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part95",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part70) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part70 *"
                         " (fitted.nest_issue * float(estimate.part82 + estimate.part13 + estimate.part17 *"
                         " estimate.part9 * 2) + (0.0 + fitted.nest_access *"
                         " float(cdiv(estimate.part13, estimate.part7)) / 1.0 + estimate.part83) + 0.0 +"
-                        " estimate.part84) + float(estimate.part72) *"
+                        " estimate.part84) + estimate.part72 *"
                         " (fitted.nest_issue * float(estimate.part26 * estimate.part12 * estimate.part9 *"
                         " (5 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part23 +"
                         " estimate.part26 * estimate.part9 * (4 + (1 if given.v_scales else 0))) +"
@@ -1968,9 +1974,9 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part26 * estimate.part9, estimate.part25)) +"
                         " (0.0 if min(estimate.part25, cdiv(tile.e * tile.j * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26 * estimate.part9))) / 1.0) + 0.0 + estimate.part84) + estimate.part73"
-                        " * (fitted.nest_issue * float(cdiv(tile.j, estimate.part16) * 49 +"
-                        " cdiv(tile.j, estimate.part16) * estimate.part12 *"
+                        " float(estimate.part26 * estimate.part9))) / 1.0) + 0.0 + estimate.part84) +"
+                        " float(estimate.part69) * (fitted.nest_issue *"
+                        " float(cdiv(tile.j, estimate.part16) * 49 + cdiv(tile.j, estimate.part16) * estimate.part12 *"
                         " (22 + (1 if given.chunk else 0) + (1 if given.slope else 0) +"
                         " (1 if given.slope and alibi != 'abs' else 0) +"
                         " (8 if given.slope and alibi != 'abs' and alibi != 'signed' else 0)) + estimate.part82 +"
@@ -1994,7 +2000,7 @@ DESCRIPTION = runtime.Description(
                         " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
                         " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part69) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part75 *"
                         " (fitted.nest_issue * float(estimate.part12 * (11 + (23 if given.chunk else 0)) +"
                         " estimate.part13 * 2 + estimate.part12 * estimate.part9 * (5 + (16 if given.sink else 0))) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part32)) +"
@@ -2049,8 +2055,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part100",
                     (
-                        "0.0 + float(estimate.part70) * estimate.part98 + float(estimate.part72) * estimate.part98 +"
-                        " estimate.part73 * (3.0 / estimate.part99) + float(estimate.part69) * (2.0 / estimate.part99)"
+                        "0.0 + estimate.part70 * estimate.part98 + estimate.part72 * estimate.part98 +"
+                        " float(estimate.part69) * (3.0 / estimate.part99) + estimate.part75 * (2.0 / estimate.part99)"
                         " + 1.0 * (1.0 / estimate.part99)"
                     ),
                 ),

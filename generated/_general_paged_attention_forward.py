@@ -1505,7 +1505,7 @@ def general_paged_attention_forward_stream_merge(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0) & (pid_e == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        if HAS_SINK:
+        if HAS_SINK and HAS_SINK:
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
@@ -1567,7 +1567,7 @@ def general_paged_attention_forward_stream_merge_2(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     t_tiles, G, R, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    OVERLAP: tl.constexpr, with_lse: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
     pid = tl.program_id(0).to(INT)
@@ -1580,7 +1580,8 @@ def general_paged_attention_forward_stream_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
+        if with_lse:
+            kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -1631,7 +1632,7 @@ def general_paged_attention_forward_looped(
     HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
     HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_H: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
     EVICT: tl.constexpr, HAS_V_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr,
@@ -1856,7 +1857,7 @@ def general_paged_attention_forward_looped(
         t_hi = tl.where(b < B, cu_q_next, N)
         t_first = cu_q + t_part * BLOCK_T
         saved_attended_offset = h * saved_attended_stride_1
-        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -1925,7 +1926,7 @@ def general_paged_attention_forward_looped(
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
     saved_attended_offset = h * saved_attended_stride_1
-    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -2195,4 +2196,4 @@ def general_paged_attention_forward_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="88b0533d60da")
+KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="b02c327d1ba7")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_forward",
-    digest="88b0533d60da",
+    digest="b02c327d1ba7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -70,7 +70,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="a73459eadd32",
+            digest="951251d61f60",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -100,7 +100,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -1235,7 +1236,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1643,13 +1644,14 @@ DESCRIPTION = runtime.Description(
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
                         "with_lse",
+                        "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="8577c7807ff8",
+            digest="c64fe34ab780",
             applies=(
                 "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
             ),
@@ -1676,11 +1678,27 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile // tile.j)",
+                    (
+                        "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                        " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                        " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                        " else 2 * gpu.tile // tile.j)"
+                    ),
                     alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.j)",
                         (
-                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            "fit(E, 8192 if E > 8192 else min(2 * gpu.tile // tile.j, 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
+                        (
+                            "fit(E, min(min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
                             " else 2 * gpu.tile // tile.j)"
@@ -1690,13 +1708,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j),"
-                            " gpu.tile // 2 // max(tile.j * tile.d, tile.e * tile.j)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.e * tile.j)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1722,9 +1741,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1746,7 +1765,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -1776,9 +1795,9 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part62 + estimate.part62 + (float(G * R * N * 4) if with_lse else 0.0))) /"
                 " rate.memory, estimate.part80, estimate.part109,"
                 " (estimate.part110 * (estimate.part113 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part64) * estimate.part114 + estimate.part70 *"
-                " (estimate.part115 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + estimate.part75 *"
-                " estimate.part114 + float(estimate.part63) * estimate.part115 + 0.0) * fitted.nest_shuffle_latency +"
+                " (0.0 + estimate.part66 * estimate.part114 + float(estimate.part63) *"
+                " (estimate.part115 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part73) *"
+                " estimate.part114 + estimate.part75 * estimate.part115 + 0.0) * fitted.nest_shuffle_latency +"
                 " estimate.part108 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
                 " estimate.part79) + max(estimate.part110 * estimate.part113 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part116) + fitted.nest_not_overlapped *"
@@ -1954,8 +1973,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part35", "config.stages if estimate.part7 > 1 else 1"),
                 ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part37", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part38", "float(estimate.part37) / float(cdiv(estimate.part37, tile.t))"),
+                ("estimate.part37", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part38", "float(max(estimate.part37, 1)) / float(cdiv(max(estimate.part37, 1), tile.t))"),
                 ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
                 ("estimate.part40", "1.0 * estimate.part36 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
                 ("estimate.part41", "128.0 / float(cdiv(128, tile.j))"),
@@ -2001,11 +2020,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part60", "float(min(B + 1, B) * 4)"),
                 ("estimate.part61", "float(min(estimate.part52, B * G * R) * 4)"),
                 ("estimate.part62", "float(min(G * R * E * N, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part63", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part64", "cdiv(E, tile.e) * estimate.part63 * cdiv(128, tile.j)"),
-                ("estimate.part65", "float(estimate.part64 * cdiv(D, tile.d))"),
+                ("estimate.part63", "cdiv(E, tile.e) * cdiv(cdiv(estimate.part37, tile.t), split.t)"),
+                ("estimate.part64", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part66",
+                    "estimate.part65",
                     (
                         "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part38 if stride3.q == 1 else 1.0), estimate.part39 *"
@@ -2017,6 +2035,7 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part66", "float(estimate.part63 * cdiv(128, tile.j))"),
                 (
                     "estimate.part67",
                     "estimate.part43 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 / 4.0) * 4.0))",
@@ -2035,52 +2054,52 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part63)"),
+                (
+                    "estimate.part70",
+                    (
+                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part38 if stride2.span == 1 else 1.0), estimate.part38 / 2.0) * 4.0))"
+                        " if given.span else 0.0"
+                    ),
+                ),
                 (
                     "estimate.part71",
                     (
-                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part38 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "0.0 + estimate.part71 * (fitted.nest_l1_hit"
+                        "0.0 + estimate.part70 * (fitted.nest_l1_hit"
                         " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part71 * fitted.nest_l1_hit / 1.0"
+                        " estimate.part70 * fitted.nest_l1_hit / 1.0"
                     ),
                 ),
-                ("estimate.part73", "1.0 * estimate.part46 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
-                ("estimate.part74", "estimate.part63 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part75", "float(estimate.part63 * cdiv(128, tile.j))"),
+                ("estimate.part72", "1.0 * estimate.part46 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
+                ("estimate.part73", "cdiv(cdiv(estimate.part37, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part74", "float(estimate.part73 * cdiv(D, tile.d))"),
+                ("estimate.part75", "float(cdiv(cdiv(estimate.part37, tile.t), split.t))"),
                 ("estimate.part76", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part77", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part78", "fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part79",
                     (
-                        "(0.0 + estimate.part65 * estimate.part66 + float(estimate.part64) *"
+                        "(0.0 + float(estimate.part64) * estimate.part65 + estimate.part66 *"
                         " (estimate.part69 + estimate.part47 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
                         " if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) + estimate.part70 *"
-                        " (estimate.part72 + estimate.part73 *"
+                        " (estimate.part67 if given.v_scales else 0.0) * estimate.part68 / 1.0) +"
+                        " float(estimate.part63) * (estimate.part71 + estimate.part72 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.o == 1"
                         " else 1.0), estimate.part39 * (estimate.part38 if estimate.part39 >= float(stride3.o)"
                         " else 1.0) if stride2.o == 1 else 1.0), estimate.part46 *"
                         " (estimate.part39 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T)))) + estimate.part73 *"
+                        " else 1.0) * float(bytes_of(T)))) + estimate.part72 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38"
                         " if stride3.saved_attended == 1 else 1.0), estimate.part39 *"
                         " (estimate.part38 if estimate.part39 >= float(stride3.saved_attended) else 1.0)"
                         " if stride2.saved_attended == 1 else 1.0), estimate.part46 *"
                         " (estimate.part39 if estimate.part46 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 0.0 +"
-                        " float(estimate.part74) * estimate.part66 + estimate.part75 * estimate.part69 +"
-                        " float(estimate.part63) * (estimate.part72 +"
-                        " (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
+                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + estimate.part74 *"
+                        " estimate.part65 + float(estimate.part73) * estimate.part69 + estimate.part75 *"
+                        " (estimate.part71 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.lse == 1 else 1.0),"
                         " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
@@ -2101,9 +2120,9 @@ DESCRIPTION = runtime.Description(
                         " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part33 - estimate.part34) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part64 * cdiv(D, tile.d), estimate.part64, cdiv(E, tile.e) *"
-                        " estimate.part63, cdiv(E, tile.e), estimate.part74, estimate.part63 * cdiv(128, tile.j),"
-                        " estimate.part63, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part64, estimate.part63 * cdiv(128, tile.j), estimate.part63,"
+                        " cdiv(E, tile.e), estimate.part73 * cdiv(D, tile.d), estimate.part73,"
+                        " cdiv(cdiv(estimate.part37, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part80", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part79 / rate.clock"),
@@ -2242,7 +2261,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part108",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part65 * estimate.part82 + float(estimate.part64) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part64) * estimate.part82 + estimate.part66 *"
                         " (fitted.nest_issue * float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8"
                         " * (estimate.part85 + estimate.part87) + estimate.part27 *"
                         " ((4 if estimate.part81 else 0) + estimate.part87) + cdiv(tile.j, estimate.part16) *"
@@ -2251,7 +2270,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part25, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part27))) / 1.0 + (estimate.part88 if given.v_scales else 0.0)) +"
-                        " estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part70 *"
+                        " estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part63) *"
                         " (fitted.nest_issue * float(estimate.part91 + estimate.part26 * estimate.part12 *"
                         " estimate.part8 * 12 + estimate.part12 * estimate.part8 *"
                         " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
@@ -2264,11 +2283,11 @@ DESCRIPTION = runtime.Description(
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part97)) / 1.0) +"
                         " (0.0 + estimate.part102 + estimate.part97 * estimate.part101 * 1.0 + estimate.part102) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part74) * estimate.part82 + estimate.part75 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part74 *"
+                        " estimate.part82 + float(estimate.part73) *"
                         " (fitted.nest_issue * float(estimate.part86 + cdiv(tile.j, estimate.part16) * estimate.part8"
                         " * estimate.part85) + estimate.part89 + estimate.part90 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part63) * (fitted.nest_issue *"
+                        " estimate.part75 * (fitted.nest_issue *"
                         " float(estimate.part91 + estimate.part12 * estimate.part8 * ((2 if with_lse else 0) + 21)) +"
                         " (estimate.part93 + ((fitted.nest_access *"
                         " float(cdiv(estimate.part12 * estimate.part8, estimate.part105)) +"
@@ -2308,10 +2327,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part113",
                     (
-                        "0.0 + estimate.part65 * estimate.part111 + float(estimate.part64) * (3.0 / estimate.part112)"
-                        " + estimate.part70 * (2.0 / estimate.part112) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part112) + float(estimate.part74) * estimate.part111 + estimate.part75 *"
-                        " (3.0 / estimate.part112) + float(estimate.part63) * (2.0 / estimate.part112) + 1.0 *"
+                        "0.0 + float(estimate.part64) * estimate.part111 + estimate.part66 * (3.0 / estimate.part112)"
+                        " + float(estimate.part63) * (2.0 / estimate.part112) + float(cdiv(E, tile.e)) *"
+                        " (0.0 / estimate.part112) + estimate.part74 * estimate.part111 + float(estimate.part73) *"
+                        " (3.0 / estimate.part112) + estimate.part75 * (2.0 / estimate.part112) + 1.0 *"
                         " (1.0 / estimate.part112)"
                     ),
                 ),
@@ -2446,9 +2465,9 @@ DESCRIPTION = runtime.Description(
                             " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
                         ),
                         "tile.e",
+                        "config.stages",
                         "divides(tile.e, E)",
                         "tile.t",
-                        "config.stages",
                         (
                             "0 if stride1.o == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.o, stride2.o, stride3.saved_attended, stride2.saved_attended)"

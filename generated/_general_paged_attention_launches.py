@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="b70c79b504d2",
+    digest="8781d558ca20",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -97,7 +97,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0a1bb6d8ad17",
+            digest="15da1e25d889",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -127,7 +127,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -1238,7 +1239,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1644,13 +1645,14 @@ DESCRIPTION = runtime.Description(
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
                         "with_lse",
+                        "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="becae4ee76ca",
+            digest="538f8599f4f9",
             applies=(
                 "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
             ),
@@ -1677,11 +1679,27 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile // tile.j)",
+                    (
+                        "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                        " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                        " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                        " else 2 * gpu.tile // tile.j)"
+                    ),
                     alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.j)",
                         (
-                            "fit(E, min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            "fit(E, 8192 if E > 8192 else min(2 * gpu.tile // tile.j, 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j)"
+                        ),
+                        (
+                            "fit(E, min(min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else 2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
+                            " else min(2 * gpu.tile // tile.j, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.j) * cdiv(E, fit(E, 2 * gpu.tile // tile.j))"
                             " else 2 * gpu.tile // tile.j)"
@@ -1691,13 +1709,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j),"
-                            " gpu.tile // 2 // max(tile.j * tile.d, tile.e * tile.j)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j), gpu.tile // 2 //"
+                            " max(tile.j * tile.d, tile.e * tile.j)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.j * tile.d, tile.e * tile.j) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1723,9 +1742,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1747,7 +1766,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.h * tile.t * tile.j * tile.d, tile.h * tile.t * tile.e * tile.j) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -1777,9 +1796,9 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * bytes_of(T)) +"
                 " (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part78, estimate.part104,"
                 " (estimate.part105 * (estimate.part108 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part63) * estimate.part109 + estimate.part69 *"
-                " (estimate.part110 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + estimate.part73 *"
-                " estimate.part109 + float(estimate.part62) * estimate.part110 + 0.0) * fitted.nest_shuffle_latency +"
+                " (0.0 + estimate.part65 * estimate.part109 + float(estimate.part62) *"
+                " (estimate.part110 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part71) *"
+                " estimate.part109 + estimate.part73 * estimate.part110 + 0.0) * fitted.nest_shuffle_latency +"
                 " estimate.part103 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) +"
                 " estimate.part77) + max(estimate.part105 * estimate.part108 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part111) + fitted.nest_not_overlapped *"
@@ -1954,8 +1973,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part35", "config.stages if estimate.part7 > 1 else 1"),
                 ("estimate.part36", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part37", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part38", "float(estimate.part37) / float(cdiv(estimate.part37, tile.t))"),
+                ("estimate.part37", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part38", "float(max(estimate.part37, 1)) / float(cdiv(max(estimate.part37, 1), tile.t))"),
                 ("estimate.part39", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
                 ("estimate.part40", "1.0 * estimate.part36 * estimate.part38 * estimate.part39 * float(bytes_of(T))"),
                 ("estimate.part41", "128.0 / float(cdiv(128, tile.j))"),
@@ -2000,11 +2019,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part59", "float(G * R * 4)"),
                 ("estimate.part60", "float(min(B + 1, B) * 4)"),
                 ("estimate.part61", "float(min(estimate.part52, B * G * R) * 4)"),
-                ("estimate.part62", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part63", "cdiv(E, tile.e) * estimate.part62 * cdiv(128, tile.j)"),
-                ("estimate.part64", "float(estimate.part63 * cdiv(D, tile.d))"),
+                ("estimate.part62", "cdiv(E, tile.e) * cdiv(cdiv(estimate.part37, tile.t), split.t)"),
+                ("estimate.part63", "estimate.part62 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part65",
+                    "estimate.part64",
                     (
                         "0.0 + estimate.part40 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part38 if stride3.q == 1 else 1.0), estimate.part39 *"
@@ -2016,6 +2034,7 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part53 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part65", "float(estimate.part62 * cdiv(128, tile.j))"),
                 (
                     "estimate.part66",
                     "estimate.part43 * (1.0 + fitted.nest_load_run / (max(1.0, estimate.part39 / 4.0) * 4.0))",
@@ -2034,44 +2053,46 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part56 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part69", "float(cdiv(E, tile.e) * estimate.part62)"),
+                (
+                    "estimate.part69",
+                    (
+                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part38 if stride2.span == 1 else 1.0), estimate.part38 / 2.0) * 4.0))"
+                        " if given.span else 0.0"
+                    ),
+                ),
                 (
                     "estimate.part70",
                     (
-                        "1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part38 if stride2.span == 1 else 1.0) * 4.0)) if given.span else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "0.0 + estimate.part70 * (fitted.nest_l1_hit"
+                        "0.0 + estimate.part69 * (fitted.nest_l1_hit"
                         " if float(min(N, N * 2) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part70 * fitted.nest_l1_hit / 1.0"
+                        " estimate.part69 * fitted.nest_l1_hit / 1.0"
                     ),
                 ),
-                ("estimate.part72", "estimate.part62 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part73", "float(estimate.part62 * cdiv(128, tile.j))"),
+                ("estimate.part71", "cdiv(cdiv(estimate.part37, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part72", "float(estimate.part71 * cdiv(D, tile.d))"),
+                ("estimate.part73", "float(cdiv(cdiv(estimate.part37, tile.t), split.t))"),
                 ("estimate.part74", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part75", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part76", "fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part77",
                     (
-                        "(0.0 + estimate.part64 * estimate.part65 + float(estimate.part63) *"
+                        "(0.0 + float(estimate.part63) * estimate.part64 + estimate.part65 *"
                         " (estimate.part68 + estimate.part47 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
                         " if estimate.part57 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part66 if given.v_scales else 0.0) * estimate.part67 / 1.0) + estimate.part69 *"
-                        " (estimate.part71 + 1.0 * estimate.part46 * estimate.part38 * estimate.part39 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part38 if stride3.o == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part38 if estimate.part39 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part46 * (estimate.part39 if estimate.part46 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + float(estimate.part72)"
-                        " * estimate.part65 + estimate.part73 * estimate.part68 + float(estimate.part62) *"
-                        " (estimate.part71 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
+                        " (estimate.part66 if given.v_scales else 0.0) * estimate.part67 / 1.0) +"
+                        " float(estimate.part62) * (estimate.part70 + 1.0 * estimate.part46 * estimate.part38 *"
+                        " estimate.part39 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.o == 1"
+                        " else 1.0), estimate.part39 * (estimate.part38 if estimate.part39 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part39 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * float(bytes_of(T))))) + 0.0 + estimate.part72 * estimate.part64 +"
+                        " float(estimate.part71) * estimate.part68 + estimate.part73 *"
+                        " (estimate.part70 + (1.0 * estimate.part38 * estimate.part39 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.lse == 1 else 1.0),"
                         " estimate.part38 * (estimate.part39 if estimate.part38 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
@@ -2092,9 +2113,9 @@ DESCRIPTION = runtime.Description(
                         " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part33 - estimate.part34) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part63 * cdiv(D, tile.d), estimate.part63, cdiv(E, tile.e) *"
-                        " estimate.part62, cdiv(E, tile.e), estimate.part72, estimate.part62 * cdiv(128, tile.j),"
-                        " estimate.part62, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part63, estimate.part62 * cdiv(128, tile.j), estimate.part62,"
+                        " cdiv(E, tile.e), estimate.part71 * cdiv(D, tile.d), estimate.part71,"
+                        " cdiv(cdiv(estimate.part37, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part78", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part77 / rate.clock"),
@@ -2218,7 +2239,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part103",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part64 * estimate.part80 + float(estimate.part63) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part63) * estimate.part80 + estimate.part65 *"
                         " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part16) * estimate.part8"
                         " * (estimate.part83 + estimate.part85) + estimate.part27 *"
                         " ((4 if estimate.part79 else 0) + estimate.part85) + cdiv(tile.j, estimate.part16) *"
@@ -2227,7 +2248,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part25, cdiv(tile.j * tile.e * tile.h, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part27))) / 1.0 + (estimate.part86 if given.v_scales else 0.0)) +"
-                        " estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part69 *"
+                        " estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part62) *"
                         " (fitted.nest_issue * float(estimate.part89 + estimate.part26 * estimate.part12 *"
                         " estimate.part8 * 11 + estimate.part12 * estimate.part8 *"
                         " (24 + (1 if given.v_scale else 0) + (18 if given.sink else 0))) +"
@@ -2237,11 +2258,11 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part94)) /"
                         " 1.0) + (0.0 + estimate.part97 + estimate.part94 * estimate.part96 * 1.0 + estimate.part97) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part72) * estimate.part80 + estimate.part73 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part72 *"
+                        " estimate.part80 + float(estimate.part71) *"
                         " (fitted.nest_issue * float(estimate.part84 + cdiv(tile.j, estimate.part16) * estimate.part8"
                         " * estimate.part83) + estimate.part87 + estimate.part88 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part62) * (fitted.nest_issue *"
+                        " estimate.part73 * (fitted.nest_issue *"
                         " float(estimate.part89 + estimate.part12 * estimate.part8 * ((2 if with_lse else 0) + 21)) +"
                         " (estimate.part91 + ((fitted.nest_access *"
                         " float(cdiv(estimate.part12 * estimate.part8, estimate.part100)) +"
@@ -2281,10 +2302,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part108",
                     (
-                        "0.0 + estimate.part64 * estimate.part106 + float(estimate.part63) * (3.0 / estimate.part107)"
-                        " + estimate.part69 * (2.0 / estimate.part107) + float(cdiv(E, tile.e)) *"
-                        " (0.0 / estimate.part107) + float(estimate.part72) * estimate.part106 + estimate.part73 *"
-                        " (3.0 / estimate.part107) + float(estimate.part62) * (2.0 / estimate.part107) + 1.0 *"
+                        "0.0 + float(estimate.part63) * estimate.part106 + estimate.part65 * (3.0 / estimate.part107)"
+                        " + float(estimate.part62) * (2.0 / estimate.part107) + float(cdiv(E, tile.e)) *"
+                        " (0.0 / estimate.part107) + estimate.part72 * estimate.part106 + float(estimate.part71) *"
+                        " (3.0 / estimate.part107) + estimate.part73 * (2.0 / estimate.part107) + 1.0 *"
                         " (1.0 / estimate.part107)"
                     ),
                 ),
@@ -2418,9 +2439,9 @@ DESCRIPTION = runtime.Description(
                             " else 1"
                         ),
                         "tile.e",
+                        "config.stages",
                         "divides(tile.e, E)",
                         "tile.t",
-                        "config.stages",
                         (
                             "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"

@@ -951,7 +951,7 @@ def general_varlen_attention_stream_merge_2(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     t_tiles, G, R, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    OVERLAP: tl.constexpr, with_lse: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
     pid = tl.program_id(0).to(INT)
@@ -964,7 +964,8 @@ def general_varlen_attention_stream_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
+        if with_lse:
+            kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_h == 0) & (pid_t == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_max_ptrs = (
@@ -1658,8 +1659,8 @@ def general_varlen_attention_looped(
     lse_stride_0, lse_stride_1,
     t_part_tiles, h_tiles, G, E, D, checkers, checks_end, points, N, L, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_T: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr,
 ):
@@ -1710,7 +1711,7 @@ def general_varlen_attention_looped(
         cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_q_next, N)
         t_first = cu_q + t_part * BLOCK_T
-        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -1749,7 +1750,7 @@ def general_varlen_attention_looped(
     else:
         slope = 0.0
     k_offset = h // R * k_stride_1
-    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -1757,7 +1758,7 @@ def general_varlen_attention_looped(
             t_mask = t < t_hi
             row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
             weighted_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-            row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+            row_max = tl.full((BLOCK_T, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
             pos = cu_k_next - (cu_q_next - t)
@@ -1792,9 +1793,13 @@ def general_varlen_attention_looped(
                 if HAS_SLOPE:
                     s = s - slope * tl.abs(pos - j).to(tl.float32)
                 score = tl.where(mask, s, float("-inf"))
-                row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+                row_max, rescale, p = kl.online_softmax(row_max, score, score)
                 row_sum_acc = row_sum_acc * rescale + p
                 weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+            greatest = kl.max(row_max, 1, keep_dims=True)
+            rescale = kl.rescaling(row_max, greatest)
+            row_sum_acc *= rescale
+            weighted_acc *= rescale
             row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
             weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
@@ -1806,7 +1811,7 @@ def general_varlen_attention_looped(
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
         row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
-        row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_T, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
         pos = cu_k_next - (cu_q_next - t)
@@ -1836,13 +1841,16 @@ def general_varlen_attention_looped(
             if HAS_SLOPE:
                 s = s - slope * tl.abs(pos - j).to(tl.float32)
             score = tl.where(j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             row_sum_acc = row_sum_acc * rescale + p
+        greatest = kl.max(row_max, 1, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        row_sum_acc *= rescale
         row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
         if HAS_LSE:
             # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
-            lse = tl.where(b < B, kl.finite_or_zero(row_max) + tl.log(row_sum), 0.0)
+            lse = tl.where(b < B, kl.finite_or_zero(greatest) + tl.log(row_sum), 0.0)
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="dd8056d6a292")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="7782a5907238")

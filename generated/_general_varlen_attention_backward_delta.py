@@ -116,7 +116,7 @@ def general_varlen_attention_backward_delta_tokens_row(
         kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
         kl.prefetch(o_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             kl.prefetch(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
@@ -190,7 +190,7 @@ def general_varlen_attention_backward_delta_tokens(
     h_mask = h < G * R
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0))
-        if HAS_DLSE:
+        if HAS_DLSE and HAS_DLSE:
             kl.prefetch(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask)
         do_offset = t * do_stride_0 + h * do_stride_1
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
@@ -227,6 +227,112 @@ def general_varlen_attention_backward_delta_tokens(
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
     delta = tl.where(t < cu_q, total - dlse if HAS_DLSE else total, 0.0)
     tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "L", "B"])
+def general_varlen_attention_backward_delta_segments_segments(
+    do_ptr, dlse_ptr, o_ptr, cu_q_ptr, cu_k_ptr, delta_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlse_stride_0, dlse_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    cu_q_stride_0, cu_k_stride_0, delta_stride_0, delta_stride_1,
+    N, b_tiles, G, R, E, checkers, checks_end, points, L, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DLSE: tl.constexpr, EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes delta."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range,
+                "general_varlen_attention_backward_delta: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
+        if (checker >= checks_end) & (checker < checkers):
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
+            cu_k_previous_index = point - 1
+            cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
+            cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
+            tl.device_assert(
+                in_range,
+                "general_varlen_attention_backward_delta: 'cu_k' must start at 0, never decrease and end at or below L"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < G * R
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) - (dlse[h, t] ?? 0.0)
+            delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
+            tl.store(delta_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+        return
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+
+        # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) - (dlse[h, t] ?? 0.0)
+        if HAS_DLSE:
+            dlse = tl.load(
+                dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask & b_mask, eviction_policy=EVICT
+            )
+        else:
+            dlse = 0.0
+        total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) - (dlse[h, t] ?? 0.0)
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+            do_mask = t_mask & h_mask & b_mask & e_mask
+            do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+            o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
+            o_mask = t_mask & h_mask & b_mask & e_mask
+            o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+        delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
+        delta = tl.where(b < B, total - dlse if HAS_DLSE else total, 0.0)
+        tl.store(delta_ptrs, delta, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["checkers", "checks_end", "points", "L", "B", "split_t"])
@@ -422,4 +528,4 @@ def general_varlen_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="952dda3b7a8b")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="5699ae56a008")

@@ -48,8 +48,9 @@ def glu_backward_flat(
     dup_stride_0, dup_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    M_N_SECTORS: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_N: tl.constexpr, PEEL: tl.constexpr, EVICT: tl.constexpr,
-    act: tl.constexpr, HAS_DGATE: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DUP: tl.constexpr,
+    M_N_SECTORS: tl.constexpr, ALIGN: tl.constexpr, want_dgate: tl.constexpr, EVEN_M_N: tl.constexpr,
+    PEEL: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, HAS_DGATE: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DUP: tl.constexpr,
 ):
     """Each program computes one tile, with adjacent dimensions taken as one. Writes dgate, dup."""
     pid_m_n = tl.program_id(0).to(INT)
@@ -59,8 +60,9 @@ def glu_backward_flat(
             m_n_sector = pid_m_n * BLOCK_M_N + tl.arange(0, M_N_SECTORS).to(INT) * 16
             dy_mask = m_n_sector < kl.multiple_of(M * N, ALIGN)
             kl.prefetch(dy_ptr + m_n_sector * dy_stride_1, dy_mask)
-            up_mask = m_n_sector < kl.multiple_of(M * N, ALIGN)
-            kl.prefetch(up_ptr + m_n_sector * up_stride_1, up_mask)
+            if want_dgate:
+                up_mask = m_n_sector < kl.multiple_of(M * N, ALIGN)
+                kl.prefetch(up_ptr + m_n_sector * up_stride_1, up_mask)
             gate_mask = m_n_sector < kl.multiple_of(M * N, ALIGN)
             kl.prefetch(gate_ptr + m_n_sector * gate_stride_1, gate_mask)
     kl.pdl_wait(OVERLAP)
@@ -120,9 +122,9 @@ def glu_backward_tiled(
     dup_stride_0, dup_stride_1,
     n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_N: tl.constexpr, PEEL: tl.constexpr,
-    EVICT: tl.constexpr, act: tl.constexpr, HAS_DGATE: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, N_SECTORS: tl.constexpr, want_dgate: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVEN_N: tl.constexpr, PEEL: tl.constexpr, EVICT: tl.constexpr, act: tl.constexpr, HAS_DGATE: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DUP: tl.constexpr,
 ):
     """Each program computes one tile. Writes dgate, dup."""
     pid = tl.program_id(0).to(INT)
@@ -136,9 +138,10 @@ def glu_backward_tiled(
             n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
             dy_ptrs = dy_ptr + kl.multiple_of(n_shift, ALIGN) + n_sector * dy_stride_1
             kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-            m_unfold = kl.unfold(m, up_stride_0)
-            up_ptrs = up_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * up_stride_1
-            kl.prefetch(up_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+            if want_dgate:
+                m_unfold = kl.unfold(m, up_stride_0)
+                up_ptrs = up_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * up_stride_1
+                kl.prefetch(up_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
             m_unfold = kl.unfold(m, gate_stride_0)
             gate_ptrs = gate_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * gate_stride_1
             kl.prefetch(gate_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
@@ -209,4 +212,4 @@ def glu_backward_tiled(
         kl.store_row(dup_ptrs, dup_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(glu_backward, DESCRIPTION, digest="203fd614eb50")
+KERNEL = runtime.Kernel(glu_backward, DESCRIPTION, digest="59e5558e3968")

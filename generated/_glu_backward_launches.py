@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="glu_backward",
-    digest="203fd614eb50",
+    digest="59e5558e3968",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,14 +27,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="flat",
-            digest="21f4486dcd66",
+            digest="ef6ee0eea57f",
             applies=(
                 "(folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.gate == stride1.gate * N or M == 1)"
                 " and (not want_dgate or folded2.dgate == stride1.dgate * N or M == 1)"
                 " and (not want_dup or folded2.dup == stride1.dup * N or M == 1)"
             ),
-            preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
+            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
             knobs=(
                 runtime.Knob(
                     "tile.m_n",
@@ -262,6 +262,7 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dgate or stride1.dgate == 1) and (not want_dup or stride1.dup == 1)"
                             " and M * N > 0 and M * N % 2 == 1 else gcd(16, M * N)"
                         ),
+                        "want_dgate",
                         "divides(tile.m_n, M * N)",
                         (
                             "16 // bytes_of(T) if gcd(16, M * N) < 16 // bytes_of(T) and tile.m_n >= 512"
@@ -282,13 +283,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tiled",
-            digest="7818f9d1f279",
+            digest="dd7daced25a6",
             preferred=(
                 "not ((folded2.dy == stride1.dy * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.gate == stride1.gate * N or M == 1)"
                 " and (not want_dgate or folded2.dgate == stride1.dgate * N or M == 1)"
                 " and (not want_dup or folded2.dup == stride1.dup * N or M == 1)"
-                " and not divides(fit(64, max(16, 2 * N - 1)), N))"
+                " and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
             ),
             knobs=(
                 runtime.Knob(
@@ -649,6 +650,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "tile.n",
                         "cdiv(tile.n, 16)",
+                        "want_dgate",
                         (
                             "(16 // bytes_of(T) if gcd(16, N, folded2.dy) < 16 // bytes_of(T) and tile.n >= 512"
                             " and N > 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"

@@ -45,7 +45,7 @@ DESCRIPTION = runtime.Description(
                 "(folded2.gate == stride1.gate * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
                 " and (folded2.y == stride1.y * N or M == 1)"
             ),
-            preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
+            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
             knobs=(
                 runtime.Knob(
                     "tile.m_n",
@@ -259,7 +259,7 @@ DESCRIPTION = runtime.Description(
             digest="dcb6f6a47fd5",
             preferred=(
                 "not ((folded2.gate == stride1.gate * N or M == 1) and (folded2.up == stride1.up * N or M == 1)"
-                " and (folded2.y == stride1.y * N or M == 1) and not divides(fit(64, max(16, 2 * N - 1)), N))"
+                " and (folded2.y == stride1.y * N or M == 1) and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
             ),
             knobs=(
                 runtime.Knob(

@@ -146,9 +146,10 @@ def group_quant_backward_split(
         t = g * group + i_sector
         dy_ptrs = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + t * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & g_mask & (i_sector < group))
-        x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
-        kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
-        if HAS_DSCALE:
+        if HAS_DSCALE or 0 < group:
+            x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
+            kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
+        if HAS_DSCALE and ((HAS_DSCALE or 0 < group) and HAS_DSCALE):
             kl.prefetch(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -238,7 +239,7 @@ def group_quant_backward_row(
         kl.prefetch(dy_ptrs, m_mask & g_mask & (i_sector < group))
         x_ptrs = x_ptr + kl.multiple_of(m * x_stride_0, ALIGN) + t * x_stride_1
         kl.prefetch(x_ptrs, m_mask & g_mask & (i_sector < group))
-        if HAS_DSCALE:
+        if HAS_DSCALE and ((HAS_DSCALE or 0 < group) and HAS_DSCALE):
             kl.prefetch(dscale_ptr + m * dscale_stride_0 + g * dscale_stride_1, m_mask & g_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -385,4 +386,4 @@ def group_quant_backward_looped(
         tl.store(dx_ptrs, dx_out, m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="2b0af9a1ee4c")
+KERNEL = runtime.Kernel(group_quant_backward, DESCRIPTION, digest="1fe622251eba")

@@ -84,11 +84,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(group, tile.i), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1))",
+                    (
+                        "fit(cdiv(group, tile.i), max(4 * gpu.sms //"
+                        " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(group, tile.i), 4 * (4 * gpu.sms //"
-                            " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1)))"
+                            "fit(cdiv(group, tile.i), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1), 1))"
                         ),
                     ),
                 ),
@@ -726,12 +729,26 @@ DESCRIPTION = runtime.Description(
                             "fit(M, min(min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
                             " (tile.g * next_power_of_2(group)), gpu.tile // 2 // (tile.g * next_power_of_2(group))))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(group)))"
+                            " if min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(group)) > 1"
+                            " else min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) //"
+                            " (tile.g * next_power_of_2(group)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "cache",

@@ -277,53 +277,62 @@ def grouped_linear_product_merge(
 
 @gluon.jit(do_not_specialize=["E", "P", "splits", "n_tiles"])
 def grouped_linear_hopper(
-    x_ptr, w_ptr, starts_ptr, bias_ptr, y_ptr, partial_ptr,
+    x_ptr, w_ptr, starts_ptr, bias_ptr, y_ptr, tile_counter_ptr, partial_ptr,
     x_stride_0, x_stride_1,
     w_stride_0, w_stride_1, w_stride_2,
-    starts_stride_0, bias_stride_0, bias_stride_1, y_stride_0, y_stride_1,
+    starts_stride_0, bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, E, P, splits, n_tiles,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_P: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
-    EVEN_N: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, E_LANES: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 grouped_linear_hopper_producer,
                 (
-                    ring, starts_ptr, starts_stride_0, K, E, P, splits, n_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP,
-                    BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
-                    w_rest_desc
+                    ring, x_tiles, w_tiles, queue, starts_ptr, tile_counter_ptr, starts_stride_0, K, E, P, splits,
+                    n_tiles, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2,
+                    REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc,
+                    w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 grouped_linear_hopper_consumer,
                 (
-                    0, ring, w_tiles, x_tiles, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0, bias_stride_0,
-                    bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, K, N,
-                    E, P, splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT,
-                    GROUP, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED,
-                    EVEN_N, T
+                    0, ring, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
+                    partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
                 )
             ),
             (
                 grouped_linear_hopper_consumer,
                 (
-                    1, ring, w_tiles, x_tiles, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0, bias_stride_0,
-                    bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3, K, N,
-                    E, P, splits, n_tiles, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, E_LANES, INT, BLOCK_P, SPLIT,
-                    GROUP, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED,
-                    EVEN_N, T
+                    1, ring, w_tiles, x_tiles, queue, starts_ptr, bias_ptr, y_ptr, partial_ptr, starts_stride_0,
+                    bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
+                    partial_stride_3, K, N, E, P, splits, n_tiles, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, E_LANES, INT, BLOCK_P, SPLIT, GROUP, BLOCK_N,
+                    BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, T
                 )
             ),
         ],
@@ -334,14 +343,15 @@ def grouped_linear_hopper(
 
 @gluon.jit
 def grouped_linear_hopper_producer(
-    ring,
-    starts_ptr,
+    ring, x_tiles, w_tiles, queue,
+    starts_ptr, tile_counter_ptr,
     starts_stride_0,
     K, E, P, splits, n_tiles,
     E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     every_e = gl.arange(0, E_LANES, hopper.FLAT_LAYOUT).to(INT)
@@ -358,7 +368,10 @@ def grouped_linear_hopper_producer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -366,40 +379,70 @@ def grouped_linear_hopper_producer(
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
         k_first, k_end = kl.split_k_range(0, tl.where(e < E, K, 0), split, splits, BLOCK_K, SPLIT)
-        for k_tile in range(k_first, k_end, BLOCK_K):
+        k_hi = hopper.uniform(k_end)
+        for k_tile in range(k_first, k_hi, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), p_start, k_tile, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (e,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (e,), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def grouped_linear_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles,
+    CONSUMER: tl.constexpr, ring, w_tiles, x_tiles, queue,
     starts_ptr, bias_ptr, y_ptr, partial_ptr,
     starts_stride_0, bias_stride_0, bias_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
     partial_stride_3,
     K, N, E, P, splits, n_tiles,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, E_LANES: tl.constexpr, INT: tl.constexpr, BLOCK_P: tl.constexpr,
+    SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -418,7 +461,10 @@ def grouped_linear_hopper_consumer(
     p_tiles = tl.sum(tile_counts, 0)
     step = 0
     parts = splits if SPLIT else 1
-    for tile in range(tl.program_id(0).to(INT), parts * p_tiles * n_tiles, tl.num_programs(0)):
+    tiles = hopper.uniform(parts * p_tiles * n_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
         split = batch % parts
         e, p_tile = kl.find_group(p_tile, tile_ends)
@@ -426,18 +472,20 @@ def grouped_linear_hopper_consumer(
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
         k_first, k_end = kl.split_k_range(0, tl.where(e < E, K, 0), split, splits, BLOCK_K, SPLIT)
+        k_hi = hopper.uniform(k_end)
         starts_next_index = e + 1
         starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
         starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
         p_hi = tl.where(e < E, starts_next, P)
-        if turn % 2 == CONSUMER if PINGPONG else p_start + (0 if SWAP else HALF * STACKED * 64) < p_hi:
+        rows_left = hopper.uniform(p_hi - p_start)
+        if turn % 2 == CONSUMER if PINGPONG else (0 if SWAP else HALF * STACKED * 64) < rows_left:
             vectors_ahead = ()
             for ahead in tl.static_range(STACKED * PARTS * PIECES):
                 first_column = (
                     n_start
                     + (
                         (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
-                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
                     )
                 )
                 n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
@@ -452,9 +500,9 @@ def grouped_linear_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # y[p, n] = sum(k: x[p, k] * w[e, n, k]) + (bias[e, n] ?? 0)
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_first, k_hi, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
                     hopper.wait_full(ring, step, True)
                     for chunk in tl.static_range(COUNT):
@@ -471,10 +519,22 @@ def grouped_linear_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_P,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -483,12 +543,12 @@ def grouped_linear_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -501,27 +561,25 @@ def grouped_linear_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + n_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             p_out_mask & n_out_mask
                         )
                     else:
                         first_row = (
                             p_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -536,7 +594,7 @@ def grouped_linear_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_moved = hopper.lanes(
@@ -544,12 +602,10 @@ def grouped_linear_hopper_consumer(
                             INT
                         )
                         n_moved = first_column + n_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
 
                         # y[p, n] = sum(k: x[p, k] * w[e, n, k]) + (bias[e, n] ?? 0)
                         if HAS_BIAS:
@@ -564,7 +620,7 @@ def grouped_linear_hopper_consumer(
                             ).to(tl.float32)
                         y = tl.where(e < E, total + bias if HAS_BIAS else total, 0.0)
                         p_moved_mask = p_moved < p_hi
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
                         y_ptrs = y_ptr + p_moved * y_stride_0 + n_moved * y_stride_1
                         y_mask = p_moved_mask & n_moved_mask
                         tl.store(
@@ -572,13 +628,15 @@ def grouped_linear_hopper_consumer(
                             y_mask
                         )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_K)
+            step += hopper.count_steps(k_first, k_hi, BLOCK_K)
         else:
-            for k_tile_2 in range(k_first, k_end, BLOCK_K):
+            for k_tile_2 in range(k_first, k_hi, BLOCK_K):
                 hopper.wait_full(ring, step, True)
                 hopper.release(ring, step)
                 step += 1
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -753,4 +811,4 @@ def grouped_linear_check(
     tl.device_assert(in_range, "grouped_linear: 'starts' must start at 0, never decrease and end at or below P")
 
 
-KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="ad8bc64ff6bc")
+KERNEL = runtime.Kernel(grouped_linear, DESCRIPTION, digest="313988f052f9")

@@ -36,6 +36,65 @@ def grouped_linear_backward_dbias(
     return KERNEL((dy, x, w, starts, bias, dbias), (), ())
 
 
+@triton.jit(do_not_specialize=["checkers", "points", "P", "E"])
+def grouped_linear_backward_dbias_segments_segments(
+    dy_ptr, starts_ptr, dbias_ptr,
+    dy_stride_0, dy_stride_1, starts_stride_0, dbias_stride_0, dbias_stride_1,
+    n_tiles, N, checkers, points, P, E,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_N: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DBIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dbias."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_previous_index = point - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = point_mask & (starts_previous_index >= 0)
+            starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+            in_range = ~(point_mask & ((starts < starts_previous) | (starts > tl.where(point == 0, 0, P))))
+            tl.device_assert(
+                in_range,
+                "grouped_linear_backward_dbias: 'starts' must start at 0, never decrease and end at or below P"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_e = pid // n_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None, None]
+    e_mask = e < E
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(N, ALIGN)) | EVEN_N
+    kl.pdl_wait(OVERLAP)
+
+    # dbias[e, n] = sum(p in starts[e]..starts[e + 1]: dy[p, n])
+    starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0, e_mask, other=0).to(INT), P)
+    starts_next_ptrs = starts_ptr + (e + 1) * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, e_mask, other=0).to(INT), P)
+    p_longest = kl.loop_end(0, starts_next - starts, e_mask, INT)
+    total_acc = tl.zeros((BLOCK_E, BLOCK_P, BLOCK_N), tl.float32)
+    for p_start in tl.range(0, p_longest, BLOCK_P, num_stages=STAGES):
+        p = starts + p_start + tl.arange(0, BLOCK_P).to(INT)[None, :, None]
+        p_mask = p < starts_next
+
+        # dbias[e, n] = sum(p in starts[e]..starts[e + 1]: dy[p, n])
+        dy_ptrs = dy_ptr + kl.multiple_of(p * dy_stride_0, ALIGN) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, e_mask & p_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        total_acc = tl.where(p_mask, total_acc + dy, total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    if HAS_DBIAS:
+        # dbias[e, n] = sum(p in starts[e]..starts[e + 1]: dy[p, n])
+        dbias_ptrs = dbias_ptr + kl.multiple_of(e * dbias_stride_0, ALIGN) + n * dbias_stride_1
+        tl.store(dbias_ptrs, total.to(T), e_mask & n_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "P", "split_p"])
 def grouped_linear_backward_dbias_split_partials(
     dy_ptr, starts_ptr, partial_sum_ptr,
@@ -181,4 +240,4 @@ def grouped_linear_backward_dbias_looped(
         tl.store(dbias_ptrs, total.to(T), n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dbias, DESCRIPTION, digest="e849209acb59")
+KERNEL = runtime.Kernel(grouped_linear_backward_dbias, DESCRIPTION, digest="b0636a45dc5f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dbias",
-    digest="e849209acb59",
+    digest="b0636a45dc5f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,6 +25,266 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
+            name="segments",
+            digest="61edd09de11f",
+            preferred="cdiv(P, max(E + 1 - 1, 1)) * N <= 512",
+            knobs=(
+                runtime.Knob(
+                    "tile.n",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, min(gpu.tile // 2, 256) if P > 16 else gpu.tile // 2)",
+                    alternatives=(
+                        "fit(N, min(gpu.tile // 2, 64))",
+                        "fit(N, min(gpu.tile // 2, gpu.tile))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.p",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), gpu.tile // 2 // tile.n)",
+                ),
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile // 2 // (tile.p * tile.n), E * cdiv(N, tile.n) // (2 * gpu.sms)))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n > 16384 * gpu.sms"
+                        " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
+                        " and cdiv(E, tile.e) * cdiv(N, tile.n) * tile.e * tile.p * tile.n <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
+                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part17,"
+                " estimate.part24, (estimate.part25 *"
+                " (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part17 + estimate.part24 + estimate.part27) if given.bias else 0.0)"
+            ),
+            terms=(
+                ("launch.elements", "tile.e * tile.p * tile.n"),
+                ("estimate.part0", "tiles(E, tile.e) * tiles(N, tile.n)"),
+                ("estimate.part1", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part3", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.p))"),
+                ("estimate.part4", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part5", "1.0 * estimate.part2 * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part6", "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
+                        " and N % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16"
+                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dy, N) < 16"
+                        " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    "max(min(estimate.part8, tile.e * tile.p * tile.n // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part10", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))"),
+                (
+                    "estimate.part11",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.p * tile.n)))",
+                ),
+                ("estimate.part12", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n))"),
+                ("estimate.part13", "estimate.part10 * cdiv(tile.p, estimate.part12) * estimate.part11"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10 * estimate.part11)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + float(estimate.part13) + fitted.nest_registers *"
+                        " float(estimate.part13))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "(0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part2 * estimate.part4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.dbias == 1 else 1.0),"
+                        " estimate.part2 * (estimate.part4 if estimate.part2 >= float(stride2.dbias) else 1.0)"
+                        " if stride1.dbias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 - estimate.part15) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(estimate.part1, tile.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part17", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part16 / rate.clock"),
+                ("estimate.part18", "config.stages if estimate.part9 > 1 else 1"),
+                ("estimate.part19", "gcd(16, stride1.dbias if given.bias else 0, E)"),
+                ("estimate.part20", "gcd(16, stride2.dbias if given.bias else 0, N)"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part19 < 16"
+                        " else estimate.part19, 16, 16 // bytes_of(T)) if stride2.dbias == 1 else 1, tile.e),"
+                        " min(min(estimate.part7 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(T))"
+                        " if stride1.dbias == 1 else 1, tile.n))"
+                    ),
+                ),
+                ("estimate.part22", "min(tile.p, cdiv(gpu.warp_size * estimate.part9, tile.n))"),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (fitted.nest_issue * float(estimate.part13 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part18 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.n * tile.e, config.warps * gpu.warp_size)) =="
+                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10 * estimate.part11))) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + float(estimate.part10 * estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part18 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(E, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part27", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "P + E"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "N + K"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.n <= next_power_of_2(N)",
+                "tile.p <= next_power_of_2(P)",
+                "tile.e <= next_power_of_2(E)",
+                "min(64, next_power_of_2(N) * next_power_of_2(P) * next_power_of_2(E)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "grouped_linear_backward_dbias_segments_segments",
+                    programs="tiles(E, tile.e) * tiles(N, tile.n) if given.bias else 0",
+                    checkers="tiles(E + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "starts", "dbias"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, tile.n)",
+                        "N",
+                        "tiles(E + 1, 2 * config.warps * gpu.warp_size)",
+                        "E + 1",
+                        "P",
+                        "E",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "tile.e",
+                        "tile.n",
+                        (
+                            "0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"
+                            " if gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n, N)",
+                        "tile.p",
+                        "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.bias",
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="split",
             digest="73df415eac0f",
             preferred="E * cdiv(N, 256) < 4 * gpu.sms and P > 128",
@@ -41,17 +301,17 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // tile.n)",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // tile.n)",
                     alternatives=(
-                        "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(N, tile.n), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max(E * cdiv(N, tile.n), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max(E * cdiv(N, tile.n), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max(E * cdiv(N, tile.n), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -66,14 +326,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
                         "('late' if (E * cdiv(N, tile.n) * split.p * tile.p * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and E * cdiv(N, tile.n) * split.p * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
@@ -110,11 +370,11 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.p * tile.n"),
                 ("estimate.part0", "float(split.p * E * N * 4)"),
                 ("estimate.part1", "tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)"),
-                ("estimate.part2", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part4", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part5", "float(estimate.part4) / float(cdiv(estimate.part4, tile.p))"),
-                ("estimate.part6", "1.0 * estimate.part3 * estimate.part5 * float(bytes_of(T))"),
+                ("estimate.part2", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part3", "float(cdiv(cdiv(estimate.part2, tile.p), split.p))"),
+                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
+                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.p))"),
+                ("estimate.part6", "1.0 * estimate.part4 * estimate.part5 * float(bytes_of(T))"),
                 ("estimate.part7", "gcd(16, N, stride2.dy, stride3.partial_sum, stride2.partial_sum)"),
                 (
                     "estimate.part8",
@@ -151,15 +411,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16",
                     (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
+                        "(0.0 + estimate.part3 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.dy) else 1.0)"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.partial_sum == 1"
+                        " (0.0 + 1.0 * estimate.part4 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(cdiv(estimate.part2, tile.p), split.p), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part17", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock"),
@@ -177,7 +437,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part3 *"
                         " (fitted.nest_issue * float(estimate.part11 * cdiv(tile.p, estimate.part12) * 3) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * cdiv(tile.p, estimate.part12),"
                         " estimate.part9)) / 1.0) + 0.0 +"
@@ -212,9 +472,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part26",
                     (
-                        "0.0 + float(estimate.part2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part25)"
+                        "0.0 + estimate.part3 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part18 - 1)))) + 1.0 * (0.0 / estimate.part25)"
                     ),
                 ),
                 ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
@@ -472,9 +731,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // tile.n)",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // tile.n)",
                     alternatives=(
-                        "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), min(2 * gpu.tile // tile.n, gpu.tile // 2 // tile.n))",
                     ),
                 ),
                 runtime.Knob(
@@ -488,14 +747,21 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    "3 if launch.elements <= 8192 else 1",
+                    alternatives=(
+                        "1",
+                    ),
+                ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (E * cdiv(N, tile.n) * tile.p * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(P, max(E, 1)), tile.p) > 2)"
+                        " or cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p) > 2)"
                         " and E * cdiv(N, tile.n) * tile.p * tile.n <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
@@ -504,124 +770,124 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(N * P, P * N) * bytes_of(T)) +"
-                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part16,"
-                " estimate.part22, (estimate.part23 *"
-                " (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part16 + estimate.part22 + estimate.part25) if given.bias else 0.0)"
+                " (0.0 + (float(E * N * bytes_of(T)) if given.bias else 0.0))) / rate.memory, estimate.part15,"
+                " estimate.part21, (estimate.part22 *"
+                " (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14)"
+                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part21 + estimate.part24) if given.bias else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n"),
                 ("estimate.part0", "tiles(E, 1) * tiles(N, tile.n)"),
-                ("estimate.part1", "cdiv(cdiv(P, max(E, 1)), tile.p)"),
+                ("estimate.part1", "cdiv(P, max(E + 1 - 1, 1))"),
                 ("estimate.part2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part3", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part4", "float(estimate.part3) / float(cdiv(estimate.part3, tile.p))"),
-                ("estimate.part5", "1.0 * estimate.part2 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"),
+                ("estimate.part3", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.p))"),
+                ("estimate.part4", "1.0 * estimate.part2 * estimate.part3 * float(bytes_of(T))"),
+                ("estimate.part5", "gcd(16, N, stride2.dy, stride2.dbias if given.bias else 0)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
+                        " and N % 2 == 1 else estimate.part5 if estimate.part5 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part7",
                     (
-                        "max(0 if stride1.dy == 1 and (not given.bias or stride1.dbias == 1) and N > 0"
-                        " and N % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dy) < 16"
                         " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.p),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dy, N) < 16"
+                        " min(min(estimate.part6 if gcd(16, stride2.dy, N) < 16"
                         " else gcd(16, stride2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.n))"
                     ),
                 ),
-                ("estimate.part9", "max(min(estimate.part8, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part10", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part9)))"),
-                ("estimate.part11", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.n))"),
-                ("estimate.part12", "float(estimate.part10 * cdiv(tile.p, estimate.part11))"),
+                ("estimate.part8", "max(min(estimate.part7, tile.p * tile.n // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part9", "cdiv(tile.n, min(config.warps * gpu.warp_size, cdiv(tile.n, estimate.part8)))"),
+                ("estimate.part10", "min(tile.p, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.n))"),
+                ("estimate.part11", "float(estimate.part9 * cdiv(tile.p, estimate.part10))"),
+                (
+                    "estimate.part12",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part9)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part11 + estimate.part11 + fitted.nest_registers * estimate.part11)"
+                    ),
+                ),
                 (
                     "estimate.part13",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12 + estimate.part12 + fitted.nest_registers * estimate.part12)"
-                    ),
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part15",
                     (
-                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0),"
-                        " estimate.part2 * (estimate.part4 if estimate.part2 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        "(0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3 if stride2.dy == 1 else 1.0), estimate.part2 *"
+                        " (estimate.part3 if estimate.part2 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
                         " (0.0 + (1.0 * estimate.part2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.dbias == 1 else 1.0) *"
                         " float(bytes_of(T)))) if given.bias else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part1, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part1, tile.p), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part15 / rate.clock"),
-                ("estimate.part17", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part18", "gcd(16, stride2.dbias if given.bias else 0, N)"),
+                ("estimate.part15", "float(cdiv(estimate.part0, gpu.sms)) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
+                ("estimate.part17", "gcd(16, stride2.dbias if given.bias else 0, N)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "min(min(estimate.part7 if estimate.part18 < 16 else estimate.part18, 16, 16 // bytes_of(T))"
+                        "min(min(estimate.part6 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
                         " if stride1.dbias == 1 else 1, tile.n)"
                     ),
                 ),
-                ("estimate.part20", "min(tile.p, cdiv(gpu.warp_size * estimate.part9, tile.n))"),
+                ("estimate.part19", "min(tile.p, cdiv(gpu.warp_size * estimate.part8, tile.n))"),
+                (
+                    "estimate.part20",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (fitted.nest_issue * float(estimate.part9 * cdiv(tile.p, estimate.part10) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part9 * cdiv(tile.p, estimate.part10),"
+                        " estimate.part7)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part9))) / 1.0"
+                        " if given.bias else 0.0)) + (0.0 + float(estimate.part9) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part21",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
-                        " (fitted.nest_issue * float(estimate.part10 * cdiv(tile.p, estimate.part11) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * cdiv(tile.p, estimate.part11),"
-                        " estimate.part8)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.n, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0"
-                        " if given.bias else 0.0)) + (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part22",
                     (
-                        "float(cdiv(estimate.part0, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
-                        " rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part4), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(E, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "max(float(cdiv(estimate.part0, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part17 - 1) * (0.0 + estimate.part5), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(E, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "0.0 + float(estimate.part1) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))) + 1.0 *"
+                        "0.0 + float(cdiv(estimate.part1, tile.p)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part25", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "float(estimate.part0) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),

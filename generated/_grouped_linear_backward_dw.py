@@ -221,51 +221,58 @@ def grouped_linear_backward_dw_product_merge(
 
 @gluon.jit(do_not_specialize=["batches", "splits", "n_tiles", "k_tiles", "P"])
 def grouped_linear_backward_dw_hopper(
-    dy_ptr, x_ptr, starts_ptr, dw_ptr, partial_ptr,
+    dy_ptr, x_ptr, starts_ptr, dw_ptr, tile_counter_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, starts_stride_0,
     dw_stride_0, dw_stride_1, dw_stride_2,
+    tile_counter_stride_0,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     N, K, batches, splits, n_tiles, k_tiles, P,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr,
-    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, HAS_TILE_COUNTER: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
-    dy_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_P, True)
-    ring = hopper.make_operand_ring(dy_tiles + x_tiles, False, True, 1 if PINGPONG else 2)
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_P, True, JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_P, True, JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(dy_tiles + x_tiles, STAGES, False, True, 1 if PINGPONG else 2)
+    queue = hopper.make_tile_queue(INT, 2) if HAS_TILE_COUNTER else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 grouped_linear_backward_dw_hopper_producer,
                 (
-                    ring, dy_tiles, x_tiles, dy_ptr, x_ptr, starts_ptr, dy_stride_0, dy_stride_1, x_stride_0,
-                    x_stride_1, starts_stride_0, N, K, batches, splits, n_tiles, k_tiles, P, INT, SPLIT, GROUP, BLOCK_N,
-                    BLOCK_K, BLOCK_P, T, ALIGN
+                    ring, dy_tiles, x_tiles, queue, dy_ptr, x_ptr, starts_ptr, tile_counter_ptr, dy_stride_0,
+                    dy_stride_1, x_stride_0, x_stride_1, starts_stride_0, N, K, batches, splits, n_tiles, k_tiles, P,
+                    SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P, T, ALIGN
                 )
             ),
             (
                 grouped_linear_backward_dw_hopper_consumer,
                 (
-                    0, ring, x_tiles, dy_tiles, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
+                    0, ring, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
                     dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
-                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc,
-                    dw_rest_desc
+                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
+                    STACKED, UNROLL, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 grouped_linear_backward_dw_hopper_consumer,
                 (
-                    1, ring, x_tiles, dy_tiles, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
+                    1, ring, x_tiles, dy_tiles, queue, starts_ptr, dw_ptr, partial_ptr, starts_stride_0, dw_stride_0,
                     dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4, N,
-                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BLOCK_N, BLOCK_K, BLOCK_P, STACKED, MAIN, REST, UNROLL, PIECES, ALIGN, EVEN_K, T, dw_desc,
-                    dw_rest_desc
+                    K, batches, splits, n_tiles, k_tiles, P, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, SPLIT, INT, GROUP, BLOCK_N, BLOCK_K, BLOCK_P,
+                    STACKED, UNROLL, JOINED, ALIGN, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -276,18 +283,20 @@ def grouped_linear_backward_dw_hopper(
 
 @gluon.jit
 def grouped_linear_backward_dw_hopper_producer(
-    ring, dy_tiles, x_tiles,
-    dy_ptr, x_ptr, starts_ptr,
+    ring, dy_tiles, x_tiles, queue,
+    dy_ptr, x_ptr, starts_ptr, tile_counter_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, starts_stride_0,
     N, K, batches, splits, n_tiles, k_tiles, P,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_P: tl.constexpr, T: tl.constexpr, ALIGN: tl.constexpr,
 ):
     """Keeps the ring full."""
     step = 0
     parts = splits if SPLIT else 1
-    parts_term = batches * parts * n_tiles * k_tiles
-    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+    tiles = hopper.uniform(batches * parts * n_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
         split = batch % parts
         e = batch // parts
@@ -298,11 +307,13 @@ def grouped_linear_backward_dw_hopper_producer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
         k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        k_lo = hopper.uniform(k_first)
+        k_hi = hopper.uniform(k_end)
         n = n_start + hopper.lanes(BLOCK_N, 1, hopper.vector_layout(BLOCK_N, T), INT)
         n_mask = n < kl.multiple_of(N, ALIGN)
         k_across = k_start + hopper.lanes(BLOCK_K, 1, hopper.vector_layout(BLOCK_K, T), INT)
         k_across_mask = k_across < kl.multiple_of(K, ALIGN)
-        for k_tile in range(k_first, k_end, BLOCK_P):
+        for k_tile in range(k_lo, k_hi, BLOCK_P):
             hopper.wait_free(ring, step)
             p = k_tile + hopper.lanes(BLOCK_P, 0, hopper.vector_layout(BLOCK_N, T), INT)
             p_mask = p < starts_next
@@ -315,27 +326,49 @@ def grouped_linear_backward_dw_hopper_producer(
             hopper.gather(hopper.in_slot(ring, step, x_tiles), x_ptrs, x_mask)
             hopper.commit_gathers(ring, step)
             step += 1
+        tile = hopper.take_tile(queue, taken, tile, tile_counter_ptr)
+        taken += 1
 
 
 @gluon.jit
 def grouped_linear_backward_dw_hopper_consumer(
-    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles,
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles, queue,
     starts_ptr, dw_ptr, partial_ptr,
     starts_stride_0, dw_stride_0, dw_stride_1, dw_stride_2, partial_stride_1, partial_stride_2, partial_stride_3,
     partial_stride_4,
     N, K, batches, splits, n_tiles, k_tiles, P,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_P: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, SPLIT: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_P: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -343,8 +376,10 @@ def grouped_linear_backward_dw_hopper_consumer(
         hopper.give_turn(0)
     step = 0
     parts = splits if SPLIT else 1
-    parts_term = batches * parts * n_tiles * k_tiles
-    for tile in range(tl.program_id(0).to(INT), parts_term, tl.num_programs(0)):
+    tiles = hopper.uniform(batches * parts * n_tiles * k_tiles)
+    tile = tl.program_id(0).to(INT)
+    taken = 0
+    while tile < tiles:
         batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
         split = batch % parts
         e = batch // parts
@@ -355,14 +390,16 @@ def grouped_linear_backward_dw_hopper_consumer(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         starts_next = kl.clamp_offset(tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT), P)
         k_first, k_end = kl.split_k_range(starts, starts_next, split, splits, BLOCK_P, SPLIT)
+        k_lo = hopper.uniform(k_first)
+        k_hi = hopper.uniform(k_end)
         if turn % 2 == CONSUMER if PINGPONG else True:
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
 
             # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
-                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_P, COUNT, UNROLL)
+                first, end = hopper.steps_in_groups(k_lo, k_hi, BLOCK_P, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_P):
                     hopper.wait_full(ring, step, False)
                     for chunk in tl.static_range(COUNT):
@@ -375,10 +412,22 @@ def grouped_linear_backward_dw_hopper_consumer(
                             else:
                                 a = hopper.first_operand(ring, number, dy_tiles, (HALF * STACKED + stack) * 64, True)
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, True)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    True
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, True)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    True
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -387,12 +436,12 @@ def grouped_linear_backward_dw_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -405,28 +454,26 @@ def grouped_linear_backward_dw_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        k_out_mask = k_out < kl.multiple_of(K, ALIGN)
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + e * partial_stride_2 + n_out * partial_stride_3
                             + k_out * partial_stride_4
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             n_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -434,12 +481,10 @@ def grouped_linear_backward_dw_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         n_moved = (
                             first_row
                             + hopper.lanes(
@@ -453,13 +498,14 @@ def grouped_linear_backward_dw_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         n_moved_mask = n_moved < kl.multiple_of(N, ALIGN)
-                        k_moved_mask = (k_moved < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        k_moved_mask = k_moved < kl.multiple_of(K, ALIGN)
 
                         # dw[e, n, k] = sum(p in starts[e]..starts[e + 1]: dy[p, n] * x[p, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (e, first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (e, first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_ptrs = dw_ptr + e * dw_stride_0 + n_moved * dw_stride_1 + k_moved * dw_stride_2
@@ -470,8 +516,10 @@ def grouped_linear_backward_dw_hopper_consumer(
                                 dw_mask
                             )
         elif PINGPONG:
-            step += hopper.count_steps(k_first, k_end, BLOCK_P)
+            step += hopper.count_steps(k_lo, k_hi, BLOCK_P)
         turn += 1
+        tile = hopper.follow_tile(queue, taken, tile)
+        taken += 1
     hopper.wait_for_stores()
 
 
@@ -534,4 +582,4 @@ def grouped_linear_backward_dw_check(
     )
 
 
-KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="d76539a4b348")
+KERNEL = runtime.Kernel(grouped_linear_backward_dw, DESCRIPTION, digest="ec1fba0a6790")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_linear_backward_dx",
-    digest="d8ff5bbc9cf2",
+    digest="8821174783e5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -56,6 +56,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -188,7 +189,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
                         " or not (operands.aligned.dy and operands.stride1.dy == 1"
                         " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.dy % (16 // bytes_of(T)) == 0 and operands.aligned.w"
@@ -815,7 +816,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="1f945209ba7a",
+            digest="bb72940fcb32",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -886,7 +887,10 @@ DESCRIPTION = runtime.Description(
                 " and stride1.w * bytes.w % 16 == 0) and stride3.w * bytes.w % 16 == 0) else stride1.w, bytes.w)"
                 " and E + 1 <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
+                " and (E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -927,91 +931,258 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -1029,7 +1200,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1051,7 +1222,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -1060,12 +1235,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1193,8 +1368,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride1.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1235,8 +1447,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -1269,34 +1485,83 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -1304,28 +1569,30 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "P + E"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
@@ -1337,6 +1604,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1346,14 +1614,14 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -1415,6 +1683,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="w",
                 ),
                 runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -1527,7 +1803,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "w_aligned", "starts", "dx", "partial"),
+                    tensors=("dy_aligned", "w_aligned", "starts", "dx", "tile_counter", "partial"),
                     scalars=(),
                     values=(
                         "N",
@@ -1542,24 +1818,28 @@ DESCRIPTION = runtime.Description(
                         "tile.p",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and operands.stride2.dy == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.w == 1",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E + 1)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -1593,6 +1873,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -1631,6 +1939,38 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride3.w",
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -1749,6 +2089,7 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height, min(256 if launch.width <= 128 or launch.needs_work"
                             " else 128, 256)), 16)"
                         ),
+                        "max(fit(2 * launch.height, 128), 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1881,7 +2222,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.p > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.p > 32 and launch.height > 48"
                         " or not (operands.aligned.dy and operands.stride1.dy == 1"
                         " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.dy % (16 // bytes_of(T)) == 0 and aligned.w_copy"
@@ -2591,7 +2932,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="59db3efee911",
+            digest="61316f6cf025",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -2633,7 +2974,10 @@ DESCRIPTION = runtime.Description(
                 " and describable(N if stride2.w_copy == 1 else K, stride1.w_copy if stride2.w_copy == 1"
                 " else stride2.w_copy, bytes.w_copy) and E + 1 <= 2048"
             ),
-            preferred="cdiv(P, max(E, 1)) > 16",
+            preferred=(
+                "cdiv(P, max(E, 1)) > 16 and not (N * bytes_of(T) <= 512"
+                " and (E + 1) * cdiv(P, max(E, 1)) * K <= 24576 * gpu.sms)"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.n_1",
@@ -2742,91 +3086,258 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.p",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
+                        "fit(max(2 * launch.height, 8), 128)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.p == 128 or tile.p == 256)"
-                        " else min(128, 128 if tile.p > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.p > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(192, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.p == 128 or tile.p == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.p > 128 or tile.p > 64 and tile.p < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(256, 128 if tile.p > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.p),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.p), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.p), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.p > 128 or tile.p > 64 and tile.p < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(192, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(160, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.p == 128 or tile.p == 256)"
-                            " else min(144, 128 if tile.p > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -2844,7 +3355,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.p if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -2866,7 +3377,11 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob(
+                    "grid",
+                    ("persistent", "paired", "dynamic"),
+                    "'dynamic' if split.n * launch.tiles > gpu.sms and launch.steps >= 32 else 'persistent'",
+                ),
                 runtime.Knob("unroll", (1, 2), "1"),
                 runtime.Knob(
                     "pieces",
@@ -2875,12 +3390,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3108,8 +3623,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "min(P // tile.p + E + 1, P) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.n)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.p if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.p if launch.swap else tile.k, tile.p if launch.swap else tile.k)"
+                        " if (tile.p if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main, (tile.p if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.p if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.p if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.n * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.dy == 1 or not launch.swap"
+                        " and gpu.tma and stride2.w_copy == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -3150,8 +3702,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.p) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.p if launch.swap else tile.k, 32 + (tile.p if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -3184,62 +3740,113 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
-                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
                         " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.p * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0))))"
+                        " if split.n > 1 else float((tile.k if launch.swap else tile.p) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.p * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 1.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dx and stride1.dx == 1 and K % 16 == 0 and stride2.dx % 16 == 0"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if stride2.dx == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * tile.p * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "P + E"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "K"),
@@ -3251,6 +3858,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.p if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -3260,14 +3868,14 @@ DESCRIPTION = runtime.Description(
                 "tile.n * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.p) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.dy == 1"
-                    " else tile.n) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if not launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride2.dy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.p) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride2.w_copy == 1 else tile.n)"
-                    " * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.p) if launch.swap"
+                    " else min((tile.p if launch.swap else tile.k) & -(tile.p if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride2.w_copy == 1 else tile.n) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -3329,6 +3937,14 @@ DESCRIPTION = runtime.Description(
                     otherwise="dy",
                 ),
                 runtime.Tensor("partial", "f32", ("1", "split.n", "P", "K"), role="scratch", exists="split.n > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
             ),
             checks=(
                 runtime.Launch(
@@ -3429,7 +4045,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy_aligned", "starts", "dx", "partial", "w_copy"),
+                    tensors=("dy_aligned", "starts", "dx", "tile_counter", "partial", "w_copy"),
                     scalars=(),
                     values=(
                         "N",
@@ -3444,24 +4060,28 @@ DESCRIPTION = runtime.Description(
                         "tile.p",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.n",
                         "gpu.tma and operands.stride2.dy == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and stride2.w_copy == 1",
                         "config.pingpong == 'yes'",
+                        "config.grid == 'dynamic'",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "104 if launch.resident > 1 else 232",
                         "next_power_of_2(E + 1)",
-                        "dtype(call.int)",
                         "split.n > 1",
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -3499,6 +4119,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("N if operands.stride2.dy == 1 else P", "P if operands.stride2.dy == 1 else N"),
+                            strides=(
+                                "operands.stride1.dy if operands.stride2.dy == 1 else operands.stride2.dy",
+                                "operands.stride2.dy if operands.stride2.dy == 1 else operands.stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if operands.stride2.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_copy",
                             when="((tile.k if launch.swap else tile.p) if launch.swap else hopper.main) > 0",
                             shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
@@ -3531,6 +4179,36 @@ DESCRIPTION = runtime.Description(
                                 "1",
                                 "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride2.w_copy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_copy",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("E", "N if stride2.w_copy == 1 else K", "K if stride2.w_copy == 1 else N"),
+                            strides=(
+                                "stride3.w_copy", "stride1.w_copy if stride2.w_copy == 1 else stride2.w_copy",
+                                "stride2.w_copy if stride2.w_copy == 1 else stride1.w_copy",
+                            ),
+                            block=(
+                                "1",
+                                "tile.n if stride2.w_copy == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride2.w_copy == 1 else tile.n",
                             ),
                             offset="0",
                         ),
@@ -3594,21 +4272,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, max(E, 1)), 2 * gpu.tile // (tile.k * tile.n))",
+                    "fit(cdiv(P, max(E + 1 - 1, 1)), 2 * gpu.tile // (tile.k * tile.n))",
                     alternatives=(
                         (
-                            "fit(cdiv(P, max(E, 1)), min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 //"
-                            " (tile.k * tile.n)))"
+                            "fit(cdiv(P, max(E + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.k * tile.n), gpu.tile // 2 // (tile.k * tile.n)))"
                         ),
-                        "fit(cdiv(P, max(E, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
+                        "fit(cdiv(P, max(E + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.k * tile.n)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1))",
+                    "fit(cdiv(P, tile.p), max(4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(P, tile.p), 4 * (4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1)))",
+                        "fit(cdiv(P, tile.p), 4 * max(4 * gpu.sms // max((E + 1) * cdiv(K, tile.k), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -3622,14 +4300,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if ((E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p) > 2)"
+                        " or cdiv(cdiv(cdiv(P, max(E + 1 - 1, 1)), tile.p), split.p) > 2)"
                         " and (E + 1) * cdiv(K, tile.k) * split.p * tile.p * tile.k * tile.n <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -3640,7 +4318,7 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 +"
                 " (0.0 + float(min(K * P, P * K) * bytes_of(T)))) / rate.memory, estimate.part24, estimate.part28,"
                 " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part3) * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part15)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part27 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
                 " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -3652,14 +4330,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(P * N * bytes_of(T))"),
                 ("estimate.part1", "float(min(K * (E + 1) * N, E * N * K) * bytes_of(T))"),
                 ("estimate.part2", "tiles(E + 1, 1) * tiles(K, tile.k) * tiles(split.p, 1)"),
-                ("estimate.part3", "cdiv(cdiv(cdiv(P, max(E, 1)), tile.p), split.p)"),
-                ("estimate.part4", "float(estimate.part3 * cdiv(N, tile.n))"),
+                ("estimate.part3", "cdiv(P, max(E + 1 - 1, 1))"),
+                ("estimate.part4", "cdiv(cdiv(estimate.part3, tile.p), split.p) * cdiv(N, tile.n)"),
                 ("estimate.part5", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.n))"),
-                ("estimate.part6", "max(cdiv(P, max(E, 1)), 1)"),
-                ("estimate.part7", "float(estimate.part6) / float(cdiv(estimate.part6, tile.p))"),
-                ("estimate.part8", "1.0 * estimate.part5 * estimate.part7 * float(bytes_of(T))"),
-                ("estimate.part9", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
-                ("estimate.part10", "1.0 * estimate.part5 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part6", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.p))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k))"),
+                ("estimate.part9", "1.0 * estimate.part5 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part10", "float(cdiv(cdiv(estimate.part3, tile.p), split.p))"),
                 ("estimate.part11", "gcd(16, N, K, stride2.dy, stride3.w, stride2.w, stride2.dx)"),
                 ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
                 (
@@ -3715,22 +4393,23 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "(0.0 + estimate.part4 * (0.0 + estimate.part8 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dy == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.dy) else 1.0)"
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.w == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part5 if estimate.part9 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
+                        " estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part5 if stride2.w == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part5 if estimate.part8 >= float(stride2.w) else 1.0) if stride1.w == 1 else 1.0)"
                         " * float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(estimate.part3) *"
-                        " (0.0 + 1.0 * estimate.part9 * estimate.part7 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.dx == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part7 if estimate.part9 >= float(stride2.dx) else 1.0)"
+                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + estimate.part10 *"
+                        " (0.0 + 1.0 * estimate.part8 * estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.dx == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part6 if estimate.part8 >= float(stride2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3 * cdiv(N, tile.n), estimate.part3, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4, cdiv(cdiv(estimate.part3, tile.p), split.p), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part24", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part23 / rate.clock"),
@@ -3747,7 +4426,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
                         " (fitted.nest_issue * float(estimate.part20 * 3 + cdiv(tile.n, estimate.part15) *"
                         " estimate.part16 + cdiv(tile.n, estimate.part15) * estimate.part18) +"
                         " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.n, estimate.part15) * estimate.part16,"
@@ -3756,7 +4435,7 @@ DESCRIPTION = runtime.Description(
                         " (0.0 if min(estimate.part17, cdiv(tile.n * tile.k, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part25 > 1 else 0.0))) +"
-                        " float(estimate.part3) * (fitted.nest_issue * float(estimate.part18 * estimate.part16) +"
+                        " estimate.part10 * (fitted.nest_issue * float(estimate.part18 * estimate.part16) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part16, estimate.part26))"
                         " + (0.0 if min(estimate.part26, cdiv(tile.k * tile.p, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
@@ -3781,7 +4460,7 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part8 + estimate.part10), 0.0), 1.0)),"
+                        " max(max(float(estimate.part25 - 1) * (0.0 + estimate.part7 + estimate.part9), 0.0), 1.0)),"
                         " 32.0), 1.0), max(1.0 + log(float(max(E, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -3789,8 +4468,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "0.0 + estimate.part4 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + float(estimate.part3) *"
+                        "0.0 + float(estimate.part4) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + estimate.part10 *"
                         " estimate.part30 + 1.0 * estimate.part30"
                     ),
                 ),

@@ -56,7 +56,7 @@ def grouped_routing_row(
     OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr,
     EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr, BEST: tl.constexpr,
     ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
-    ALL_RANKS_3: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
+    ALL_RANKS_3: tl.constexpr, CLAIMED_RUN: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
     pid_m = tl.program_id(0).to(INT)
@@ -82,13 +82,13 @@ def grouped_routing_row(
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + (g_term + i_sector) * logits_stride_1
         i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
         kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_ptrs = bias_ptr + (g_term + i_sector) * bias_stride_0
             kl.prefetch(bias_ptrs, g_mask & i_sector_test & (pid_m == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
         kl.prefetch(logits_ptrs, m_mask & (e_sector < E))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             kl.prefetch(bias_ptr + e_sector * bias_stride_0, (e_sector < E) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
@@ -156,8 +156,12 @@ def grouped_routing_row(
 
     # let gate = sigmoid(logits[m, expert])
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     gate = kl.fast_sigmoid(logits)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
@@ -173,4 +177,4 @@ def grouped_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="b724c1601e89")
+KERNEL = runtime.Kernel(grouped_routing, DESCRIPTION, digest="00670399f50b")

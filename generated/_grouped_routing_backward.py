@@ -52,7 +52,7 @@ def grouped_routing_backward_split_flat_partials(
     r_part_tiles, E, M, split_r,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr,
     R_SECTORS: tl.constexpr, K: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr,
-    EVICT: tl.constexpr,
+    EVICT: tl.constexpr, CLAIMED_RUN: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes partial_sum, partial_sum_2."""
@@ -92,8 +92,12 @@ def grouped_routing_backward_split_flat_partials(
 
         # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
         logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
         logits_fast_sigmoid = kl.fast_sigmoid(logits)
         total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
         total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
@@ -121,7 +125,7 @@ def grouped_routing_backward_split_flat(
     r_tiles, E, M, split_r,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, normalise: tl.constexpr,
+    EVICT: tl.constexpr, CLAIMED_RUN: tl.constexpr, normalise: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes dlogits_total."""
@@ -159,8 +163,12 @@ def grouped_routing_backward_split_flat(
 
     # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
     logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_term = tl.where(r_parts_mask, partial_sum, 0.0)
     total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
     partial_sum_2_term = tl.where(r_parts_mask, partial_sum_2, 0.0)
@@ -174,8 +182,13 @@ def grouped_routing_backward_split_flat(
     dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
     dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
     dlogits_total = kl.fast_sigmoid(logits)
+    dlogits_total = dgate * dlogits_total * (1.0 - dlogits_total)
     dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
+    tl.atomic_add(
+        tl.max_contiguous(tl.multiple_of(dlogits_total_ptrs, (1, 1)), (1, CLAIMED_RUN)) if BLOCK_R > 1
+        else dlogits_total_ptrs,
+        dlogits_total, dlogits_total_mask, sem="relaxed"
+    )
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -211,7 +224,7 @@ def grouped_routing_backward_row_flat(
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, normalise: tl.constexpr,
+    EVICT: tl.constexpr, CLAIMED_RUN: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
@@ -240,8 +253,12 @@ def grouped_routing_backward_row_flat(
 
     # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
     logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     dlogits_total = kl.fast_sigmoid(logits)
     dgates_term = tl.where(r_mask, dgates * dlogits_total, 0.0)
     total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits_total, 0.0), 1)
@@ -253,8 +270,13 @@ def grouped_routing_backward_row_flat(
     # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
     dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
     dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total = dgate * dlogits_total * (1.0 - dlogits_total)
     dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
+    tl.atomic_add(
+        tl.max_contiguous(tl.multiple_of(dlogits_total_ptrs, (1, 1)), (1, CLAIMED_RUN)) if BLOCK_R > 1
+        else dlogits_total_ptrs,
+        dlogits_total, dlogits_total_mask, sem="relaxed"
+    )
     in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
     tl.device_assert(
         in_range,
@@ -271,8 +293,8 @@ def grouped_routing_backward_looped_flat(
     dlogits_total_stride_0, dlogits_total_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, EVICT: tl.constexpr,
-    normalise: tl.constexpr,
+    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, CLAIMED_RUN: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
@@ -306,8 +328,12 @@ def grouped_routing_backward_looped_flat(
 
         # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
         logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask).to(tl.float32)
         logits_fast_sigmoid = kl.fast_sigmoid(logits)
         total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
         total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
@@ -336,16 +362,23 @@ def grouped_routing_backward_looped_flat(
 
         # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
         logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
         dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
         dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
         dlogits_total = kl.fast_sigmoid(logits)
+        dlogits_total = dgate * dlogits_total * (1.0 - dlogits_total)
         dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
         tl.atomic_add(
-            dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed"
+            tl.max_contiguous(tl.multiple_of(dlogits_total_ptrs, (1, 1)), (1, CLAIMED_RUN)) if BLOCK_R > 1
+            else dlogits_total_ptrs,
+            dlogits_total, dlogits_total_mask, sem="relaxed"
         )
         in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
         tl.device_assert(
@@ -391,4 +424,4 @@ def grouped_routing_backward_split(
     kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, i1_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="d3927f938e79")
+KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="7af1848b9bab")

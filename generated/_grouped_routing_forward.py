@@ -59,7 +59,7 @@ def grouped_routing_forward_row(
     OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr,
     EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr, BEST: tl.constexpr,
     ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
-    ALL_RANKS_3: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
+    ALL_RANKS_3: tl.constexpr, CLAIMED_RUN: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert."""
     pid_m = tl.program_id(0).to(INT)
@@ -88,12 +88,12 @@ def grouped_routing_forward_row(
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
         i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
         kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             kl.prefetch(bias_ptr + t * bias_stride_0, g_mask & i_sector_test & (pid_m == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
         logits_e_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
         kl.prefetch(logits_e_ptrs, m_mask & (e_sector < E))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             kl.prefetch(bias_ptr + e_sector * bias_stride_0, (e_sector < E) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
@@ -168,8 +168,12 @@ def grouped_routing_forward_row(
 
     # let gate = sigmoid(logits[m, expert])
     logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_expert_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_expert_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN))
+    else:
+        logits_expert_ptrs_term = logits_expert_ptrs
     logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-    logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_expert = tl.load(logits_expert_ptrs_term, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
     gate = kl.fast_sigmoid(logits_expert)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
@@ -230,7 +234,7 @@ def grouped_routing_forward_groups(
         in_group_sector_test = in_group_sector < 16
         logits_mask = m_mask & g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
         kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_mask = g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
             kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -282,8 +286,8 @@ def grouped_routing_forward_groups_merge(
     EVEN_RANK: tl.constexpr, FULL_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr,
     EVEN_CANDIDATE: tl.constexpr, BLOCK_CANDIDATE_GROUP: tl.constexpr, EVEN_CANDIDATE_GROUP: tl.constexpr,
     BLOCK_I_BLOCK: tl.constexpr, EVEN_I_BLOCK: tl.constexpr, FULL_I_BLOCK: tl.constexpr, USED_I_BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, BEST_2: tl.constexpr, HAS_BIAS: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
+    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, CLAIMED_RUN: tl.constexpr, BEST_2: tl.constexpr,
+    HAS_BIAS: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
     """Merges the partial results. Writes best."""
     pid = tl.program_id(0).to(INT)
@@ -320,9 +324,13 @@ def grouped_routing_forward_groups_merge(
         group_maxima_ptr + m * group_maxima_stride_0 + g * group_maxima_stride_1
         + group_maxima_index * group_maxima_stride_2
     )
+    if BLOCK_CANDIDATE_GROUP > 1:
+        group_maxima_ptrs_term = tl.max_contiguous(tl.multiple_of(group_maxima_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN))
+    else:
+        group_maxima_ptrs_term = group_maxima_ptrs
     group_maxima_mask = group_maxima_index < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256) * 16
     group_maxima_mask = m_mask & g_mask & candidate_group_mask & (group_maxima_index >= 0) & group_maxima_mask
-    group_maxima = tl.load(group_maxima_ptrs, group_maxima_mask, other=0)
+    group_maxima = tl.load(group_maxima_ptrs_term, group_maxima_mask, other=0)
     keys = tl.where(mask, tl.cast(group_maxima, tl.int64), kl.lowest(tl.int64))
     keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST_2), 2)
     if RANKS > 0:
@@ -338,8 +346,12 @@ def grouped_routing_forward_groups_merge(
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
     logits_ptrs = logits_ptr + m * logits_stride_0 + t * logits_stride_1
+    if BLOCK_CANDIDATE > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask).to(tl.float32)
     score = kl.fast_sigmoid(logits)
     bias_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
     bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
@@ -635,7 +647,7 @@ def grouped_routing_forward_filtered(
         column_sector_test = column_sector < 256
         logits_mask_2 = m_mask & i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
         kl.prefetch(logits_ptrs_2, logits_mask_2)
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_mask_2 = i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
             kl.prefetch(bias_ptr + t_2 * bias_stride_0, bias_mask_2 & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -727,7 +739,7 @@ def grouped_routing_forward_filtered_2(
         column_sector_test = column_sector < 128
         logits_mask = m_mask & g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
         kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_mask = g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
             kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -901,7 +913,7 @@ def grouped_routing_forward_filtered_5(
     piece_tiles, g_tiles, lines,
     INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, sets: tl.constexpr, E: tl.constexpr, groups: tl.constexpr,
     BLOCK_PLACED: tl.constexpr, EVEN_PLACED: tl.constexpr, BLOCK_RUN: tl.constexpr, EVEN_RUN: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, BLOCK_RUNS_FROM: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, BLOCK_RUNS_FROM: tl.constexpr, CLAIMED_RUN: tl.constexpr,
 ):
     """Programs share each row and list its likely keys, and one selects among those. Writes best_2."""
     pid = tl.program_id(0).to(INT)
@@ -957,79 +969,120 @@ def grouped_routing_forward_filtered_5(
             runs_previous_term = (runs_previous > runs).to(INT) * 128
             runs_previous_index = run_term + runs_previous_term + 64 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 64
             runs_previous_index = run_term + runs_previous_term + 32 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 32
             runs_previous_index = run_term + runs_previous_term + 16 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 16
             runs_previous_index = run_term + runs_previous_term + 8 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 8
             runs_previous_index = run_term + runs_previous_term + 4 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 4
             runs_previous_index = run_term + runs_previous_term + 2 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT) * 2
             runs_previous_index = run_term + runs_previous_term + 1 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             runs_previous_term += (runs_previous > runs).to(INT)
             runs_previous_index = run_term + runs_previous_term + 1 - 1
             runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
+            runs_previous_ptrs_multiple_of = tl.multiple_of(runs_previous_ptrs, (1, 1, 1, 1, 1))
+            if BLOCK_RUNS_FROM > 1:
+                runs_previous_ptrs_term = tl.max_contiguous(runs_previous_ptrs_multiple_of, (1, 1, 1, 1, CLAIMED_RUN))
+            else:
+                runs_previous_ptrs_term = runs_previous_ptrs
             runs_previous_mask = (
                 runs_previous_index
                 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
             )
             runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
+            runs_previous = tl.load(runs_previous_ptrs_term, runs_previous_mask, other=0)
             mask = run_mask & runs_from_mask & (run_term < candidates)
             total_acc_plus_runs_previous = total_acc + tl.cast(runs_previous_term + (runs_previous > runs).to(INT), INT)
             total_acc = tl.where(mask, total_acc_plus_runs_previous, total_acc)
         total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 0, keep_dims=True)
+        total = kl.at_once(total, total_acc, tl.sum)
         best_2_ptrs = best_2_ptr + m * best_2_stride_0 + g * best_2_stride_1 + total * best_2_stride_2
         runs = tl.load(runs_ptrs, runs_mask, other=0.0)
         best_2_mask = piece_mask & turn_mask & placed_mask & (runs_index < candidates)
@@ -1291,80 +1344,71 @@ def grouped_routing_forward_merged(
     logits_ptr, bias_ptr, runs_2_ptr,
     logits_stride_0, logits_stride_1, bias_stride_0,
     runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
-    i_run_tiles, g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_RUN: tl.constexpr,
+    run_tiles, g_tiles, E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_RUN: tl.constexpr,
     BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
-    USED_RANK_IN_RUN: tl.constexpr, BLOCK_I_IN_RUN: tl.constexpr, EVEN_I_IN_RUN: tl.constexpr,
-    FULL_I_IN_RUN: tl.constexpr, USED_I_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
+    USED_RANK_IN_RUN: tl.constexpr, BLOCK_IN_RUN: tl.constexpr, EVEN_IN_RUN: tl.constexpr, FULL_IN_RUN: tl.constexpr,
+    USED_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, IN_RUN_SECTORS: tl.constexpr,
+    HAS_BIAS: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes runs_2."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_run_tiles // g_tiles
+    pid_m = pid // run_tiles // g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
     m_mask = m < M
-    pid_g = pid // i_run_tiles % g_tiles
+    pid_g = pid // run_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
     g_mask = g < groups
-    pid_i_run = pid % i_run_tiles
-    i_run = pid_i_run * BLOCK_I_RUN + tl.arange(0, BLOCK_I_RUN).to(INT)[None, None, :, None]
-    i_run_mask = i_run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024)
+    pid_run = pid % run_tiles
+    run = pid_run * BLOCK_RUN + tl.arange(0, BLOCK_RUN).to(INT)[None, None, :, None]
+    run_mask = run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 512)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, None, :]
-    rank_in_run_mask = (rank_in_run < 1024) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 512) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
     rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
-    i_in_run = tl.arange(0, BLOCK_I_IN_RUN).to(INT)[None, None, None, :]
-    i_in_run_mask = (i_in_run < 1024) | EVEN_I_IN_RUN | (i_in_run < FULL_I_IN_RUN)
-    i_in_run_mask &= i_in_run < USED_I_IN_RUN
+    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, None, None, :]
+    in_run_mask = ((in_run < 512) | EVEN_IN_RUN | (in_run < FULL_IN_RUN)) & (in_run < USED_IN_RUN)
     if OVERLAP == "prefetch":
         g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        i_in_run_sector = tl.arange(0, I_IN_RUN_SECTORS).to(INT)[None, None, None, :] * 16
+        in_run_sector = tl.arange(0, IN_RUN_SECTORS).to(INT)[None, None, None, :] * 16
 
         # let t = g * (E // groups) + i
-        t = g_term + (i_run * 1024 + i_in_run_sector)
+        t = g_term + (run * 512 + in_run_sector)
         logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        i_in_run_sector_test = i_in_run_sector < 1024
-        logits_mask = m_mask & g_mask & i_run_mask & i_in_run_sector_test & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
-            bias_mask = g_mask & i_run_mask & i_in_run_sector_test & (t < E)
+        in_run_sector_test = in_run_sector < 512
+        kl.prefetch(logits_ptrs, m_mask & g_mask & run_mask & in_run_sector_test & (t < E))
+        if HAS_BIAS and HAS_BIAS:
+            bias_mask = g_mask & run_mask & in_run_sector_test & (t < E)
             kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t = g * (E // groups) + i
     g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_run_plus_i_in_run = i_run * 1024 + i_in_run
-    t = g_term + i_run_plus_i_in_run
+    t = g_term + (run * 512 + in_run)
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
     logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & g_mask & i_run_mask & i_in_run_mask & (t < E)
+    logits_mask = m_mask & g_mask & run_mask & in_run_mask & (t < E)
     logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_run_mask & i_in_run_mask & (t < E)) if HAS_BIAS else 0.0
-    mask = i_run_plus_i_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
+    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & run_mask & in_run_mask & (t < E)) if HAS_BIAS else 0.0
+    mask = run * 512 + in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
     score = kl.fast_sigmoid(logits)
     if HAS_BIAS:
         score += bias
     keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(2147483647 - i_run_plus_i_in_run, tl.int64) << 1 | keys
+    keys = tl.cast(2147483647 - (run * 512 + in_run), tl.int64) << 1 | keys
     keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-    keys = tl.where(i_in_run_mask & mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BEST), 3)
+    keys = tl.where(in_run_mask & mask, keys, kl.lowest(tl.int64))
+    keys_best_of = kl.best_of(keys, 3, (BLOCK_M, BLOCK_G, BLOCK_RUN, BEST), 3)
     selected_if_all_ranks = None if ALL_RANKS else rank_in_run
     if RANKS > 0:
         selected = kl.extract(keys, None, rank_in_run, 3, RANKS)
     else:
-        selected = kl.at_rank(
-            keys_best_of, selected_if_all_ranks, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BLOCK_RANK_IN_RUN)
-        )
-    i_run_plus_rank_in_run = i_run * 1024 + rank_in_run
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 3, (BLOCK_M, BLOCK_G, BLOCK_RUN, BLOCK_RANK_IN_RUN))
     runs_2_ptrs = (
         runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN)
-        + i_run_plus_rank_in_run * runs_2_stride_2
+        + (run * 512 + rank_in_run) * runs_2_stride_2
     )
-    rank_in_run_test = i_run_plus_rank_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    runs_2_mask = m_mask & g_mask & i_run_mask & rank_in_run_mask & rank_in_run_test
-    tl.store(runs_2_ptrs, selected.to(tl.int64), runs_2_mask)
+    tl.store(runs_2_ptrs, selected.to(tl.int64), m_mask & g_mask & run_mask & rank_in_run_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -1372,36 +1416,40 @@ def grouped_routing_forward_merged_2(
     runs_2_ptr, merged_ptr,
     runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
     merged_stride_0, merged_stride_1, merged_stride_2,
-    sorted_tiles, g_tiles, E, run_bits, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_SORTED: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_SORTED: tl.constexpr, OVERLAP: tl.constexpr,
+    piece_tiles, g_tiles, E, run_bits, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_PIECE: tl.constexpr,
+    BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr, FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr,
+    OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes merged."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // sorted_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    pid_m = pid // piece_tiles // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
     m_mask = m < M
-    pid_g = pid // sorted_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
+    pid_g = pid // piece_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
     g_mask = g < groups
-    pid_sorted = pid % sorted_tiles
-    sorted = pid_sorted * BLOCK_SORTED + tl.arange(0, BLOCK_SORTED).to(INT)[None, None, :]
-    sorted_mask = sorted < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
-    sorted_mask |= EVEN_SORTED
+    pid_piece = pid % piece_tiles
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[None, None, :, None]
+    piece_mask = piece < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 512)
+    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, None, None, :]
+    in_piece_mask = (in_piece < 512) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
+    in_piece_mask &= in_piece < USED_IN_PIECE
     kl.pdl_wait(OVERLAP)
-    runs_2_ptrs = (
-        runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN) + sorted * runs_2_stride_2
+    runs_2_ptrs = runs_2_ptr + m * runs_2_stride_0 + g * runs_2_stride_1
+    piece_term = (piece * 512 | 1 << run_bits) & -(1 << run_bits)
+    merged = kl.merged_key(
+        runs_2_ptrs, piece * 512, in_piece, piece_term, tl.cast(1 << run_bits, INT), tl.cast(0, INT).to(INT).to(INT),
+        tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0).to(INT).to(INT)
     )
-    runs_2_mask = m_mask & g_mask & sorted_mask
-    runs_2 = tl.load(runs_2_ptrs, runs_2_mask, other=0)
-    place = kl.merged_place(
-        runs_2, runs_2_ptrs, runs_2_mask, sorted, 0,
-        kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN), run_bits
+    piece_plus_in_piece = piece * 512 + in_piece
+    merged_ptrs = (
+        merged_ptr + kl.multiple_of(m * merged_stride_0 + g * merged_stride_1, ALIGN)
+        + piece_plus_in_piece * merged_stride_2
     )
-    merged_ptrs = merged_ptr + m * merged_stride_0 + g * merged_stride_1 + place * merged_stride_2
-    merged_mask = place < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
-    merged_mask = m_mask & g_mask & sorted_mask & (place >= 0) & merged_mask
-    tl.store(merged_ptrs, tl.load(runs_2_ptrs, runs_2_mask, other=0.0), merged_mask)
+    in_piece_test = piece_plus_in_piece < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
+    merged_mask = m_mask & g_mask & piece_mask & in_piece_mask & in_piece_test
+    tl.store(merged_ptrs, merged.to(tl.int64), merged_mask)
 
 
 @triton.jit(do_not_specialize=["M", "logits_stride_0"])
@@ -1677,8 +1725,8 @@ def grouped_routing_forward_streamed(
     EVEN_R: tl.constexpr, BEST: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     ALIGN: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr, kept: tl.constexpr, BEST_2: tl.constexpr,
     groups: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_Q2: tl.constexpr, BEST_3: tl.constexpr, BLOCK_I: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_I: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_I: tl.constexpr, CLAIMED_RUN: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program reads its rows once, keeping their best keys in registers. Writes ids, gates, saved_expert."""
     pid_m = tl.program_id(0).to(INT)
@@ -1773,8 +1821,14 @@ def grouped_routing_forward_streamed(
 
         # let gate = sigmoid(logits[m, expert])
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_expert_ptrs_term = tl.max_contiguous(
+                tl.multiple_of(logits_expert_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN)
+            )
+        else:
+            logits_expert_ptrs_term = logits_expert_ptrs
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask).to(tl.float32)
+        logits_expert = tl.load(logits_expert_ptrs_term, logits_expert_mask).to(tl.float32)
         gate = kl.fast_sigmoid(logits_expert)
 
         # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
@@ -1868,8 +1922,14 @@ def grouped_routing_forward_streamed(
 
         # let gate = sigmoid(logits[m, expert])
         logits_expert_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_expert_ptrs_term = tl.max_contiguous(
+                tl.multiple_of(logits_expert_ptrs, (1, 1, 1)), (1, 1, CLAIMED_RUN)
+            )
+        else:
+            logits_expert_ptrs_term = logits_expert_ptrs
         logits_expert_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        logits_expert = tl.load(logits_expert_ptrs, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_expert = tl.load(logits_expert_ptrs_term, logits_expert_mask, eviction_policy=EVICT).to(tl.float32)
         gate = kl.fast_sigmoid(logits_expert)
 
         # ids[m, r] = expert
@@ -2173,4 +2233,4 @@ def grouped_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="8b120787ed2c")
+KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="ed335734498c")

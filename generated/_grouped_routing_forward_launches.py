@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_forward",
-    digest="8b120787ed2c",
+    digest="ed335734498c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -48,14 +48,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="6e4bc34d805a",
+            digest="c8863525843c",
             applies=(
                 "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
             ),
             preferred=(
                 "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
-                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384"
+                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768"
             ),
             knobs=(
                 runtime.Knob(
@@ -77,6 +77,18 @@ DESCRIPTION = runtime.Description(
                             " next_power_of_2(E))))"
                         ),
                         (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E))) if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E)) > 1 else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E)))"
+                        ),
+                        (
                             "fit(M, 4 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
                             " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
                             " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
@@ -91,6 +103,10 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -670,6 +686,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
                         "next_power_of_2(max(min(K, E), 1))",
                         "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                        "2 if gpu.capability > 0 else 1",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                     ),
@@ -678,7 +695,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="groups",
-            digest="b3fb343ca0b2",
+            digest="ecd5ef98a2fc",
             applies=(
                 "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
                 " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
@@ -743,6 +760,15 @@ DESCRIPTION = runtime.Description(
                             " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
                         ),
                         (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
+                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
+                            " next_power_of_2(16))) if min(gpu.tile,"
+                            " max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 // (2 * gpu.sms))) //"
+                            " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)) > 1"
+                            " else min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
+                            " (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
+                        ),
+                        (
                             "fit(M, 4 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
                             " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
                             " next_power_of_2(16))))"
@@ -752,39 +778,102 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.q2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.g * tile.m))",
+                    (
+                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                        " else 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(2, min(min(2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
+                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 64))",
+                    "fit(E, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(E, min(2 * gpu.tile, 64))",
                         (
-                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
-                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // (tile.m * tile.e))",
+                    (
+                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                        " else 2 * gpu.tile // tile.e)"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
+                        (
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.q",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
+                    (
+                        "fit(kept, 2 * gpu.tile // max(fit(groups, 2 * gpu.tile //"
+                        " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                        " (2 * gpu.sms))) * tile.q2, fit(M,"
+                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
+                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))),"
+                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
+                        " tile.e))"
+                    ),
                     alternatives=(
                         (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
+                            "fit(kept, min(2 * gpu.tile // max(fit(groups, 2 * gpu.tile //"
+                            " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                            " (2 * gpu.sms))) * tile.q2, fit(M,"
+                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
+                            " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                            " (2 * gpu.sms))), fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
+                            " // (2 * gpu.sms))) * tile.e), gpu.tile // 2 //"
+                            " max(fit(groups, 2 * gpu.tile //"
+                            " max(fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                            " (2 * gpu.sms))) * tile.q2, fit(M,"
+                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))))) *"
+                            " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                            " (2 * gpu.sms))), fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
+                            " // (2 * gpu.sms))) * tile.e)))"
                         ),
                     ),
                 ),
@@ -792,6 +881,12 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -822,49 +917,49 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) +"
                 " (estimate.part3 if given.bias else 0.0) +"
                 " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
-                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
-                " estimate.part45, (estimate.part46 *"
-                " (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
-                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part45 + estimate.part50)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
+                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part31,"
+                " estimate.part44, (estimate.part45 *"
+                " (estimate.part47 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part20)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part43 * estimate.part48 + estimate.part30) +"
+                " max(estimate.part45 * estimate.part47 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part49) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part44 + estimate.part49)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part51) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part53 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part52 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0), 0.0) +"
                 " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
                 " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
-                " 0.0))) / rate.memory, estimate.part78, estimate.part89,"
-                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
-                " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
-                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part89 + estimate.part92)) +"
+                " (0.0 + estimate.part53 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0),"
+                " 0.0))) / rate.memory, estimate.part77, estimate.part88,"
+                " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part69)) * 4.0 + log2(float(estimate.part69)) * 4.0 +"
+                " log2(float(estimate.part65)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part87 *"
+                " max(estimate.part51 / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
+                " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part91) + fitted.nest_not_overlapped *"
+                " (estimate.part77 + estimate.part88 + estimate.part91)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part54 * max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) + 1.0 *"
-                " estimate.part54 * max(1.0 - estimate.part5 /"
-                " max(estimate.part54 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
-                " (estimate.part121 * max(1.0 - estimate.part5 / max(estimate.part121, 1.0), 0.0) + 1.0 *"
-                " estimate.part121 * max(1.0 - estimate.part5 /"
-                " max(estimate.part121 * min(estimate.part119 / estimate.part120, 1.0), 1.0), 0.0)) +"
+                " (0.0 + (estimate.part53 * max(1.0 - estimate.part5 / max(estimate.part53, 1.0), 0.0) + 1.0 *"
+                " estimate.part53 * max(1.0 - estimate.part5 /"
+                " max(estimate.part53 * min(estimate.part122 / estimate.part123, 1.0), 1.0), 0.0)) +"
+                " (estimate.part124 * max(1.0 - estimate.part5 / max(estimate.part124, 1.0), 0.0) + 1.0 *"
+                " estimate.part124 * max(1.0 - estimate.part5 /"
+                " max(estimate.part124 * min(estimate.part122 / estimate.part123, 1.0), 1.0), 0.0)) +"
                 " (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) + 1.0 * float(E * 4) *"
-                " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part119 / estimate.part120, 1.0), 1.0),"
-                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part122 + estimate.part122 + estimate.part122)) /"
-                " rate.memory, estimate.part120 * estimate.part131 / rate.clock, estimate.part147,"
-                " (max(estimate.part120 / estimate.part119, 1.0) *"
-                " (estimate.part153 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 0.0 +"
-                " estimate.part154 + estimate.part155 + estimate.part156 + estimate.part157 + 1.0 *"
-                " (0.0 + log2(float(estimate.part107)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part146 *"
-                " estimate.part49 + estimate.part131) +"
-                " max(max(estimate.part120 / estimate.part119, 1.0) * estimate.part153 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part158) + fitted.nest_not_overlapped *"
-                " (estimate.part120 * estimate.part131 / rate.clock + estimate.part147 + estimate.part158))"
+                " max(1.0 - estimate.part5 / max(float(E * 4) * min(estimate.part122 / estimate.part123, 1.0), 1.0),"
+                " 0.0) if given.bias else 0.0) + (0.0 + estimate.part125 + estimate.part125 + estimate.part125)) /"
+                " rate.memory, estimate.part123 * estimate.part135 / rate.clock, estimate.part151,"
+                " (max(estimate.part123 / estimate.part122, 1.0) *"
+                " (estimate.part157 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part158 + estimate.part159 + estimate.part160 + estimate.part161 + 0.0 +"
+                " estimate.part158 + estimate.part159 + estimate.part160 + estimate.part161 + 1.0 *"
+                " (0.0 + log2(float(estimate.part108)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part150 *"
+                " estimate.part48 + estimate.part135) +"
+                " max(max(estimate.part123 / estimate.part122, 1.0) * estimate.part157 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part162) + fitted.nest_not_overlapped *"
+                " (estimate.part123 * estimate.part135 / rate.clock + estimate.part151 + estimate.part162))"
             ),
             terms=(
                 ("stride3.block_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0"),
@@ -885,9 +980,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g *"
-                        " tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r *"
-                        " tile.e)"
+                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16),"
+                        " fit(groups, 2 * gpu.tile // max(fit(M,"
+                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
+                        " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                        " (2 * gpu.sms))))) * fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
+                        " // (2 * gpu.sms))) * tile.q2, tile.q *"
+                        " fit(groups, 2 * gpu.tile // max(fit(M,"
+                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
+                        " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                        " (2 * gpu.sms))))) * fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M"
+                        " // (2 * gpu.sms))), tile.q * fit(M,"
+                        " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) * tile.e,"
+                        " fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
+                        " tile.r * tile.e)"
                     ),
                 ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
@@ -909,102 +1015,101 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
                 ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part12", "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part14", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part16", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part17", "gcd(16, E // groups, 256, 16)"),
+                ("estimate.part13", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
+                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part15", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
+                ("estimate.part16", "gcd(16, E // groups, 256, 16)"),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     (
-                        "max(min(min(estimate.part16 if estimate.part15"
+                        "max(min(min(estimate.part15 if estimate.part14"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
-                        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T))"
+                        " else 1, tile.m), min(min(estimate.part15 if gcd(16, stride2.logits, 16) < 16"
+                        " else gcd(16, stride2.logits, 16), estimate.part16, 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
                         " if next_power_of_2(16) >= 128 else next_power_of_2(16)"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
+                        "max(min(estimate.part17, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
                         " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
+                ("estimate.part20", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part19))"),
+                (
+                    "estimate.part21",
+                    (
+                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part19,"
+                        " next_power_of_2(16)))"
+                    ),
+                ),
                 (
                     "estimate.part22",
                     (
-                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20,"
-                        " next_power_of_2(16)))"
+                        "cdiv(tile.i_block, min(tile.i_block,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part19, next_power_of_2(16) *"
+                        " next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "cdiv(tile.i_block, min(tile.i_block,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16) *"
-                        " next_power_of_2(16))))"
+                        "cdiv(cdiv(16, estimate.part18) * estimate.part18, estimate.part20) *"
+                        " cdiv(next_power_of_2(16), estimate.part21) * estimate.part22"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
-                        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.i_block *"
+                        " next_power_of_2(16) * next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
-                        " next_power_of_2(16) * next_power_of_2(16))))"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.g *"
+                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
-                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4)"
+                        "min(min(estimate.part15 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part16, 4)"
                         " if stride1.bias == 1 else 1, next_power_of_2(16))"
                     ),
                 ),
-                ("estimate.part28", "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"),
+                ("estimate.part27", "cdiv(next_power_of_2(16), estimate.part21) * estimate.part22"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
                         " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part24 * estimate.part25, estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part28 * estimate.part25 * estimate.part26))) + 1.0"
+                        " float(estimate.part23 * estimate.part24 * estimate.part25) +"
+                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23 * estimate.part24) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part23 * estimate.part24 * estimate.part25,"
+                        " estimate.part23 * estimate.part24, estimate.part22 * estimate.part24 * estimate.part25,"
+                        " estimate.part27 * estimate.part24 * estimate.part25))) + 1.0"
                     ),
                 ),
-                ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part31",
+                    "estimate.part30",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
-                        " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11 if stride2.logits == 1"
+                        " else 1.0), 256.0 * (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part13 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
                         " * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
@@ -1020,13 +1125,13 @@ DESCRIPTION = runtime.Description(
                         " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
                         " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
                         " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part32", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock"),
+                ("estimate.part31", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part30 / rate.clock"),
                 (
-                    "estimate.part33",
+                    "estimate.part32",
                     (
                         "min(1 if gcd(16, stride2.block_maxima, stride1.block_maxima, M) < 16"
                         " else gcd(16, stride2.block_maxima, stride1.block_maxima, M), 16, 2)"
@@ -1034,7 +1139,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part33",
                     (
                         "min(1 if gcd(16, stride3.block_maxima, stride1.block_maxima, groups) < 16"
                         " else gcd(16, stride3.block_maxima, stride1.block_maxima, groups), 16, 2)"
@@ -1042,7 +1147,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part34",
                     (
                         "min(1 if gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1) < 16"
                         " else gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1), 16, 2)"
@@ -1050,15 +1155,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part35",
                     (
-                        "max(min(estimate.part33, tile.m), min(estimate.part34, tile.g),"
-                        " min(estimate.part35, tile.i_block))"
+                        "max(min(estimate.part32, tile.m), min(estimate.part33, tile.g),"
+                        " min(estimate.part34, tile.i_block))"
                     ),
                 ),
-                ("estimate.part37", "float(estimate.part23 * estimate.part25 * estimate.part26)"),
+                ("estimate.part36", "float(estimate.part22 * estimate.part24 * estimate.part25)"),
                 (
-                    "estimate.part38",
+                    "estimate.part37",
                     (
                         "min(1 if gcd(16, stride2.group_maxima, stride1.group_maxima, M) < 16"
                         " else gcd(16, stride2.group_maxima, stride1.group_maxima, M), 16, 2)"
@@ -1066,7 +1171,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part38",
                     (
                         "min(1 if gcd(16, stride3.group_maxima, stride1.group_maxima, groups) < 16"
                         " else gcd(16, stride3.group_maxima, stride1.group_maxima, groups), 16, 2)"
@@ -1074,591 +1179,616 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part39",
                     (
-                        "max(min(estimate.part38, tile.m), min(estimate.part39, tile.g),"
+                        "max(min(estimate.part37, tile.m), min(estimate.part38, tile.g),"
                         " min(min(1 if gcd(16, stride3.group_maxima, stride2.group_maxima, 16) < 16"
                         " else gcd(16, stride3.group_maxima, stride2.group_maxima, 16), gcd(16, 16), 2)"
                         " if stride1.group_maxima == 1 else 1, next_power_of_2(16)))"
                     ),
                 ),
-                ("estimate.part41", "float(estimate.part28 * estimate.part25 * estimate.part26)"),
+                ("estimate.part40", "float(estimate.part27 * estimate.part24 * estimate.part25)"),
                 (
-                    "estimate.part42",
-                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
+                    "estimate.part41",
+                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part19, next_power_of_2(16)))",
                 ),
-                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
+                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part19))"),
+                (
+                    "estimate.part43",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part24 + estimate.part22 + estimate.part27 *"
+                        " estimate.part24 * estimate.part25 * 2 + estimate.part23 * estimate.part24 * estimate.part25"
+                        " * (31 + (1 if given.bias else 0)) + estimate.part23 * 5 + estimate.part27 * 2 +"
+                        " estimate.part23 * estimate.part24 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
+                        " estimate.part17)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part23 * estimate.part24, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
+                        " tile.g, config.warps * gpu.warp_size)) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part23 * estimate.part24))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22 * estimate.part24 * estimate.part25,"
+                        " estimate.part35)) + (0.0 if min(estimate.part35,"
+                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27 * estimate.part24 * estimate.part25,"
+                        " estimate.part39)) + (0.0 if min(estimate.part39,"
+                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part40)) / 1.0) +"
+                        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part41)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part41 else 0.0)) * 1.0 +"
+                        " estimate.part40 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part20 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part44",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part25 + estimate.part23 + estimate.part28 *"
-                        " estimate.part25 * estimate.part26 * 2 + estimate.part24 * estimate.part25 * estimate.part26"
-                        " * (31 + (1 if given.bias else 0)) + estimate.part24 * 5 + estimate.part28 * 2 +"
-                        " estimate.part24 * estimate.part25 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
-                        " tile.g, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part24 * estimate.part25))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part36)) + (0.0 if min(estimate.part36,"
-                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40,"
-                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
-                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 +"
-                        " estimate.part41 * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
                         "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)), 1.0)), 32.0),"
+                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part13 if given.bias else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part48", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part50", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
-                ("estimate.part52", "float(fit(32, estimate.part51 // gpu.warp_size))"),
-                ("estimate.part53", "float(min(M * groups * 32, estimate.part6) * 8)"),
-                ("estimate.part54", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part55", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part56", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part57", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part58", "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part59", "32.0 * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part60", "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))"),
-                ("estimate.part61", "32.0 * estimate.part56 * estimate.part57 * 4.0"),
+                ("estimate.part46", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part47", "0.0 + 1.0 * (1.0 / estimate.part46)"),
+                ("estimate.part48", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part49", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part50", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
+                ("estimate.part51", "float(fit(32, estimate.part50 // gpu.warp_size))"),
+                ("estimate.part52", "float(min(M * groups * 32, estimate.part6) * 8)"),
+                ("estimate.part53", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
+                ("estimate.part54", "tiles(M, 1) * tiles(groups, 1)"),
+                ("estimate.part55", "float(max(groups, 1)) / float(max(groups, 1))"),
+                ("estimate.part56", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part57", "1.0 * float(max(estimate.part1, 1)) * estimate.part55 * estimate.part56 * 8.0"),
+                ("estimate.part58", "32.0 * estimate.part55 * estimate.part56 * 8.0"),
+                ("estimate.part59", "32.0 * estimate.part55 * estimate.part56 * float(bytes_of(T))"),
+                ("estimate.part60", "32.0 * estimate.part55 * estimate.part56 * 4.0"),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
-                        "max(min(estimate.part33, 1), min(estimate.part34, 1),"
-                        " min(estimate.part35, next_power_of_2(estimate.part1)))"
+                        "max(min(estimate.part32, 1), min(estimate.part33, 1),"
+                        " min(estimate.part34, next_power_of_2(estimate.part1)))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part62",
                     (
                         "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
                         " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
                         " else next_power_of_2(estimate.part1)"
                     ),
                 ),
-                ("estimate.part64", "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)"),
-                ("estimate.part66", "min(estimate.part64, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
-                ("estimate.part67", "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))"),
+                ("estimate.part63", "fit(32, estimate.part50 // gpu.warp_size) * gpu.warp_size"),
+                ("estimate.part64", "max(min(estimate.part61, estimate.part50 // estimate.part63), 1)"),
+                ("estimate.part65", "min(estimate.part63, cdiv(next_power_of_2(estimate.part1), estimate.part64))"),
+                ("estimate.part66", "cdiv(1, min(1, cdiv(estimate.part63 * estimate.part64, next_power_of_2(2))))"),
                 (
-                    "estimate.part68",
+                    "estimate.part67",
                     (
-                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) *"
-                        " estimate.part67 * estimate.part67"
+                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part62) * estimate.part62, estimate.part65) *"
+                        " estimate.part66 * estimate.part66"
                     ),
                 ),
-                ("estimate.part69", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
-                ("estimate.part70", "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))"),
-                ("estimate.part71", "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67"),
+                ("estimate.part68", "max(min(estimate.part37, 1), min(estimate.part38, 1))"),
+                ("estimate.part69", "min(estimate.part63, cdiv(next_power_of_2(32), estimate.part64))"),
+                ("estimate.part70", "cdiv(next_power_of_2(32), estimate.part69) * estimate.part66 * estimate.part66"),
                 (
-                    "estimate.part72",
+                    "estimate.part71",
                     (
-                        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "min(1 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part72",
                     (
                         "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
                         " if next_power_of_2(2) >= 128 else next_power_of_2(2)"
                     ),
                 ),
                 (
+                    "estimate.part73",
+                    (
+                        "cdiv(cdiv(2, estimate.part72) * estimate.part72,"
+                        " min(estimate.part63, cdiv(next_power_of_2(2), estimate.part64))) * estimate.part66 *"
+                        " estimate.part66"
+                    ),
+                ),
+                (
                     "estimate.part74",
                     (
-                        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
-                        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 *"
-                        " estimate.part67"
+                        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + (2.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part70) + (float(bytes_of(T)) / 4.0 if min(estimate.part71, 1) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part70) +"
+                        " (fitted.nest_scalar_registers * float(estimate.part70) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part67, estimate.part70, estimate.part73))) + 1.0"
                     ),
                 ),
+                ("estimate.part75", "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part63))"),
                 (
-                    "estimate.part75",
+                    "estimate.part76",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
-                    ),
-                ),
-                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part77",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part57 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part56"
+                        " if stride3.block_maxima == 1 else 1.0), estimate.part55 *"
+                        " (estimate.part56 if estimate.part55 >= float(stride3.block_maxima) else 1.0)"
                         " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
-                        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57"
-                        " if stride3.group_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
+                        " (estimate.part55 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
+                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part58 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56"
+                        " if stride3.group_maxima == 1 else 1.0), estimate.part55 *"
+                        " (estimate.part56 if estimate.part55 >= float(stride3.group_maxima) else 1.0)"
+                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part56 if stride2.logits == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1"
-                        " else 1.0), estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best)"
+                        " (estimate.part60 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
+                        " 2.0 * estimate.part55 * estimate.part56 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part56 if stride3.best == 1"
+                        " else 1.0), estimate.part55 * (estimate.part56 if estimate.part55 >= float(stride3.best)"
                         " else 1.0) if stride2.best == 1 else 1.0), 2.0 *"
-                        " (estimate.part56 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
+                        " (estimate.part55 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
                         " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part74 - estimate.part75) * float(estimate.part63) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
-                ("estimate.part81", "gcd(16, stride2.best, stride1.best, M) < 16"),
-                ("estimate.part82", "gcd(16, stride3.best, stride1.best, groups) < 16"),
-                ("estimate.part83", "gcd(16, stride3.best, stride2.best, 2) < 16"),
+                ("estimate.part77", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part76 / rate.clock"),
+                ("estimate.part78", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
+                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part70)"),
+                ("estimate.part80", "gcd(16, stride2.best, stride1.best, M) < 16"),
+                ("estimate.part81", "gcd(16, stride3.best, stride1.best, groups) < 16"),
+                ("estimate.part82", "gcd(16, stride3.best, stride2.best, 2) < 16"),
                 (
-                    "estimate.part84",
+                    "estimate.part83",
                     (
-                        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
+                        "max(min(min(1 if estimate.part80 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
                         " if stride3.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
+                        " min(min(1 if estimate.part81 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
                         " if stride2.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
+                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
                         " if stride1.best == 1 else 1, next_power_of_2(2)))"
                     ),
                 ),
-                ("estimate.part85", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))"),
+                ("estimate.part84", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part64))"),
                 (
-                    "estimate.part86",
+                    "estimate.part85",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
+                        " (fitted.nest_across_warps if estimate.part69 > estimate.part84 else 0.0)"
                     ),
                 ),
-                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
+                ("estimate.part86", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part64))"),
+                (
+                    "estimate.part87",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part66) + float(estimate.part70) *"
+                        " (0.0 + (estimate.part78 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
+                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part69) * 8) +"
+                        " float(estimate.part67) * (0.0 + estimate.part78) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part67, estimate.part61)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part70, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(next_power_of_2(32), estimate.part63)) == 0"
+                        " else estimate.part79)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part70, min(estimate.part71, 1))) +"
+                        " (0.0 if min(estimate.part71, 1, cdiv(next_power_of_2(32), estimate.part63)) == 0"
+                        " else estimate.part79)) / 1.0 + ((fitted.nest_access * float(estimate.part70) +"
+                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part63)) == 0 else estimate.part79)) / 1.0"
+                        " if given.bias else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part73, estimate.part83)) +"
+                        " (0.0 if min(estimate.part83, cdiv(next_power_of_2(2), estimate.part63)) == estimate.part64"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part73))) / 1.0) +"
+                        " (0.0 + float(estimate.part73) * estimate.part85 * 4.0 + float(estimate.part70) *"
+                        " estimate.part85 * 4.0 + float(estimate.part70) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if estimate.part65 > estimate.part86 else 0.0)) * 4.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part67) + float(estimate.part71) *"
-                        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part70) * 8) +"
-                        " float(estimate.part68) * (0.0 + estimate.part79) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
-                        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + ((fitted.nest_access * float(estimate.part71) +"
-                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
-                        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
+                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part63) * estimate.part87 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part89",
                     (
-                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
+                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) / float(estimate.part63),"
                         " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
-                        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        " (0.0 + estimate.part57 + estimate.part58 + estimate.part59 +"
+                        " (estimate.part60 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part91", "0.0 + 1.0 * (3.0 / estimate.part47)"),
-                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part90", "0.0 + 1.0 * (3.0 / estimate.part46)"),
+                ("estimate.part91", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part93",
+                    "estimate.part92",
                     (
                         "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.ids, stride2.gates,"
                         " stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part94", "max(estimate.part93 if estimate.part93 < 16 else 1, 1)"),
+                ("estimate.part93", "max(estimate.part92 if estimate.part92 < 16 else 1, 1)"),
                 (
-                    "estimate.part95",
+                    "estimate.part94",
+                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
+                ),
+                ("estimate.part95", "fit(groups, 2 * gpu.tile // max(estimate.part94 * tile.q2, estimate.part94))"),
+                (
+                    "estimate.part96",
                     (
-                        "max(min(min(estimate.part94 if estimate.part81"
-                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if estimate.part82"
+                        "max(min(min(estimate.part93 if estimate.part80"
+                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1"
+                        " else 1, estimate.part94), min(min(estimate.part93 if estimate.part81"
                         " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1"
-                        " else 1, tile.g), min(min(estimate.part94 if estimate.part83"
+                        " else 1, estimate.part95), min(min(estimate.part93 if estimate.part82"
                         " else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1 else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part97",
                     (
-                        "max(min(estimate.part95, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
+                        "max(min(estimate.part96, min(max(estimate.part95 * estimate.part94 * tile.q2, tile.q *"
+                        " estimate.part95 * estimate.part94, tile.q * estimate.part94 * tile.e, estimate.part94 *"
+                        " tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part97", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part96))"),
-                (
-                    "estimate.part98",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.q2)))",
-                ),
+                ("estimate.part98", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part97))"),
                 (
                     "estimate.part99",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.m * tile.q2))",
+                    (
+                        "cdiv(estimate.part94, min(estimate.part94,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part97, tile.q2)))"
+                    ),
                 ),
                 (
                     "estimate.part100",
-                    "cdiv(tile.q2, estimate.part97) * estimate.part98 * cdiv(tile.g, estimate.part99)",
+                    (
+                        "min(estimate.part95, cdiv(config.warps * gpu.warp_size * estimate.part97, estimate.part94 *"
+                        " tile.q2))"
+                    ),
                 ),
                 (
                     "estimate.part101",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.g * tile.m))",
+                    "cdiv(tile.q2, estimate.part98) * estimate.part99 * cdiv(estimate.part95, estimate.part100)",
                 ),
                 (
                     "estimate.part102",
-                    "float(estimate.part98 * cdiv(tile.g, estimate.part99) * cdiv(tile.q, estimate.part101))",
+                    (
+                        "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part97, estimate.part95 *"
+                        " estimate.part94))"
+                    ),
                 ),
                 (
                     "estimate.part103",
+                    "float(estimate.part99 * cdiv(estimate.part95, estimate.part100) * cdiv(tile.q, estimate.part102))",
+                ),
+                (
+                    "estimate.part104",
                     (
-                        "max(min(min(estimate.part94 if estimate.part15"
+                        "max(min(min(estimate.part93 if estimate.part14"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part94 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, estimate.part94), min(min(estimate.part93 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part104", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part96))"),
-                ("estimate.part105", "float(cdiv(tile.e, estimate.part104) * estimate.part98)"),
+                ("estimate.part105", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part97))"),
+                ("estimate.part106", "float(cdiv(tile.e, estimate.part105) * estimate.part99)"),
                 (
-                    "estimate.part106",
+                    "estimate.part107",
                     (
-                        "min(min(estimate.part94 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part93 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
-                ("estimate.part107", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part96, tile.e))"),
+                ("estimate.part108", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part97, tile.e))"),
                 (
-                    "estimate.part108",
-                    "float(cdiv(tile.e, estimate.part104) * cdiv(tile.r, estimate.part107) * estimate.part98)",
+                    "estimate.part109",
+                    "float(cdiv(tile.e, estimate.part105) * cdiv(tile.r, estimate.part108) * estimate.part99)",
                 ),
-                ("estimate.part109", "float(cdiv(tile.r, estimate.part107) * estimate.part98)"),
-                (
-                    "estimate.part110",
-                    (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part109"
-                    ),
-                ),
+                ("estimate.part110", "float(cdiv(tile.r, estimate.part108) * estimate.part99)"),
                 (
                     "estimate.part111",
                     (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if min(estimate.part71, estimate.part94) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part110"
+                    ),
+                ),
+                (
+                    "estimate.part112",
+                    (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(0.0 + (2.0 if estimate.part95 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part100) + float(estimate.part100) + fitted.nest_registers *"
-                        " float(estimate.part100), estimate.part102 + fitted.nest_registers * 1.0), 0.0 +"
+                        " max(max(max(max(max(0.0 + (2.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101) + float(estimate.part101) + fitted.nest_registers *"
+                        " float(estimate.part101), estimate.part103 + fitted.nest_registers * 1.0), 0.0 +"
                         " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part105 + ((1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part104)) if given.bias else 0.0) + estimate.part108 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part104) * estimate.part98,"
-                        " cdiv(tile.e, estimate.part104)))), estimate.part110 + estimate.part109 +"
-                        " fitted.nest_registers * estimate.part109), estimate.part110 + 0.0 + fitted.nest_registers *"
-                        " estimate.part109)"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part106 + ((1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part105)) if given.bias else 0.0) + estimate.part109 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part105) * estimate.part99,"
+                        " cdiv(tile.e, estimate.part105)))), estimate.part111 + estimate.part110 +"
+                        " fitted.nest_registers * estimate.part110), estimate.part111 + 0.0 + fitted.nest_registers *"
+                        " estimate.part110)"
                     ),
                 ),
-                ("estimate.part112", "config.stages if estimate.part96 > 1 else 1"),
-                ("estimate.part113", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part114", "1.0 * estimate.part113 * estimate.part11 * estimate.part10 * 8.0"),
-                ("estimate.part115", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part117", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part118", "1.0 * estimate.part117 * estimate.part11 * float(bytes_of(T))"),
+                ("estimate.part113", "config.stages if estimate.part97 > 1 else 1"),
+                ("estimate.part114", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part115", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part94))"),
+                ("estimate.part116", "float(max(groups, 1)) / float(cdiv(max(groups, 1), estimate.part95))"),
+                ("estimate.part117", "1.0 * estimate.part114 * estimate.part115 * estimate.part116 * 8.0"),
+                ("estimate.part118", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part119", "1.0 * estimate.part118 * estimate.part115 * float(bytes_of(T))"),
+                ("estimate.part120", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part121", "1.0 * estimate.part120 * estimate.part115 * float(bytes_of(T))"),
                 (
-                    "estimate.part119",
+                    "estimate.part122",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part111, 255.0), estimate.part30),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part112, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part112 - 1) * (0.0 + estimate.part114), 0.0), 0.0 *"
-                        " (0.0 + estimate.part116 + (1.0 * estimate.part115 * 4.0 if given.bias else 0.0))), 0.0 *"
-                        " (0.0 + estimate.part118)), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part113 - 1) * (0.0 + estimate.part117), 0.0), 0.0 *"
+                        " (0.0 + estimate.part119 + (1.0 * estimate.part118 * 4.0 if given.bias else 0.0))), 0.0 *"
+                        " (0.0 + estimate.part121)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part120", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part121", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
-                ("estimate.part122", "float(M * K * 4)"),
-                ("estimate.part123", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part124", "estimate.part123 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part125", "estimate.part124 * cdiv(2, tile.q2) * 144"),
+                ("estimate.part123", "float(cdiv(tiles(M, estimate.part94), gpu.sms))"),
+                ("estimate.part124", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
+                ("estimate.part125", "float(M * K * 4)"),
+                ("estimate.part126", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part127", "estimate.part126 * cdiv(kept, tile.q) * cdiv(groups, estimate.part95)"),
+                ("estimate.part128", "estimate.part127 * cdiv(2, tile.q2) * 144"),
                 (
-                    "estimate.part126",
+                    "estimate.part129",
                     (
-                        "float(estimate.part125) * (0.0 + estimate.part114 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.best == 1"
-                        " else 1.0), estimate.part10 * (estimate.part11 if estimate.part10 >= float(stride3.best)"
-                        " else 1.0) if stride2.best == 1 else 1.0), estimate.part113 *"
-                        " (estimate.part10 if estimate.part113 >= float(stride2.best) else 1.0)"
+                        "float(estimate.part128) * (0.0 + estimate.part117 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part115 if stride3.best == 1"
+                        " else 1.0), estimate.part116 * (estimate.part115"
+                        " if estimate.part116 >= float(stride3.best) else 1.0) if stride2.best == 1 else 1.0),"
+                        " estimate.part114 * (estimate.part116 if estimate.part114 >= float(stride2.best) else 1.0)"
                         " if stride1.best == 1 else 1.0) * 8.0)) * 1.0 / 1.0)"
                     ),
                 ),
+                ("estimate.part130", "max(1.0, estimate.part115 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part127",
+                    "estimate.part131",
                     (
-                        "float(estimate.part123 * 12) * (0.0 + estimate.part116 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part115 *"
-                        " (estimate.part11 if estimate.part115 >= float(stride2.logits) else 1.0)"
+                        "float(estimate.part126 * 12) * (0.0 + estimate.part119 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part130, estimate.part118 *"
+                        " (estimate.part115 if estimate.part118 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part115 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.bias == 1 else 1.0) *"
+                        " (1.0 * estimate.part118 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part118 if stride1.bias == 1 else 1.0) *"
                         " 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part128",
+                    "estimate.part132",
                     (
-                        "0.0 + estimate.part118 * (1.0 + fitted.nest_load_run /"
-                        " (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "0.0 + estimate.part121 * (1.0 + fitted.nest_load_run /"
+                        " (estimate.part130 * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part129", "1.0 * estimate.part117 * estimate.part11 * 4.0"),
-                ("estimate.part130", "estimate.part123 * cdiv(kept, tile.q) * 12"),
+                ("estimate.part133", "1.0 * estimate.part120 * estimate.part115 * 4.0"),
+                ("estimate.part134", "estimate.part126 * cdiv(kept, tile.q) * 12"),
                 (
-                    "estimate.part131",
+                    "estimate.part135",
                     (
-                        "(0.0 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r)) *"
-                        " estimate.part128 + estimate.part126 + 0.0 + 0.0 + estimate.part127 + float(cdiv(K, tile.r))"
-                        " * (estimate.part128 + estimate.part129 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ids == 1 else 1.0),"
-                        " estimate.part117 * (estimate.part11 if estimate.part117 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part129 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.gates == 1"
-                        " else 1.0), estimate.part117 * (estimate.part11"
-                        " if estimate.part117 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
-                        " 4.0)) + estimate.part129 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part117 *"
-                        " (estimate.part11 if estimate.part117 >= float(stride2.saved_expert) else 1.0)"
+                        "(0.0 + estimate.part129 + 0.0 + 0.0 + estimate.part131 + float(cdiv(K, tile.r)) *"
+                        " estimate.part132 + estimate.part129 + 0.0 + 0.0 + estimate.part131 + float(cdiv(K, tile.r))"
+                        " * (estimate.part132 + estimate.part133 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part115 if stride2.ids == 1 else 1.0),"
+                        " estimate.part120 * (estimate.part115 if estimate.part120 >= float(stride2.ids) else 1.0)"
+                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part133 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part115 if stride2.gates == 1"
+                        " else 1.0), estimate.part120 * (estimate.part115"
+                        " if estimate.part120 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) *"
+                        " 4.0)) + estimate.part133 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part115 if stride2.saved_expert == 1 else 1.0), estimate.part120 *"
+                        " (estimate.part115 if estimate.part120 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part111 - min(min(estimate.part111, 255.0), estimate.part30)) *"
+                        " ((estimate.part112 - min(min(estimate.part112, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part125, estimate.part124 * 144, estimate.part130, estimate.part123 * 12,"
+                        " float(max(estimate.part128, estimate.part127 * 144, estimate.part134, estimate.part126 * 12,"
                         " cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part132",
-                    (
-                        "float(estimate.part125) * (fitted.nest_issue * float(estimate.part100 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part95)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part112 > 1 else 0.0)))"
-                    ),
-                ),
-                ("estimate.part133", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                (
-                    "estimate.part134",
-                    (
-                        "float(estimate.part124 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part99) * 3 + estimate.part98 * cdiv(tile.g, estimate.part99) *"
-                        " 11) + estimate.part102 * estimate.part133) + 0.0 +"
-                        " (0.0 + float(estimate.part98 * cdiv(tile.g, estimate.part99)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part96)))) +"
-                        " (fitted.nest_across_warps if estimate.part97 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part96)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0))"
-                    ),
-                ),
-                ("estimate.part135", "min(tile.g, cdiv(gpu.warp_size * estimate.part96, tile.m * tile.q2))"),
-                (
                     "estimate.part136",
                     (
-                        "float(estimate.part130) * (fitted.nest_issue *"
-                        " float(cdiv(tile.e, estimate.part104) * estimate.part98 * cdiv(tile.q, estimate.part101) * 4"
-                        " + estimate.part98 * cdiv(tile.q, estimate.part101) * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part98 * cdiv(tile.q, estimate.part101)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
-                        " (fitted.nest_across_warps if estimate.part99 > estimate.part135 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
+                        "float(estimate.part128) * (fitted.nest_issue * float(estimate.part101 * 12) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part101, estimate.part96)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part113 > 1 else 0.0)))"
                     ),
                 ),
-                ("estimate.part137", "min(tile.q, cdiv(gpu.warp_size * estimate.part96, tile.g * tile.m))"),
+                ("estimate.part137", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
                 (
                     "estimate.part138",
                     (
-                        "float(estimate.part123 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part104) * 24 + cdiv(tile.e, estimate.part104) *"
-                        " estimate.part98 * (33 + (1 if given.bias else 0))) + estimate.part108 * estimate.part133) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104) * estimate.part98,"
-                        " estimate.part103)) + (0.0 if min(estimate.part103,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part96"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part105)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part104), estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part96"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part104)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part105 * (fitted.nest_shuffle * log2(float(estimate.part137)) +"
-                        " (fitted.nest_across_warps if estimate.part101 > estimate.part137 else 0.0)) * 1.0) +"
+                        "float(estimate.part127 * 144) * (fitted.nest_issue *"
+                        " (float(cdiv(estimate.part95, estimate.part100) * 3 + estimate.part99 *"
+                        " cdiv(estimate.part95, estimate.part100) * 11) + estimate.part103 * estimate.part137) + 0.0 +"
+                        " (0.0 + float(estimate.part99 * cdiv(estimate.part95, estimate.part100)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part97)))) +"
+                        " (fitted.nest_across_warps if estimate.part98 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part97)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part139", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part139",
+                    "min(estimate.part95, cdiv(gpu.warp_size * estimate.part97, estimate.part94 * tile.q2))",
+                ),
                 (
                     "estimate.part140",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " min(estimate.part72, tile.m))) +"
-                        " (0.0 if min(estimate.part72, tile.m, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0"
+                        "float(estimate.part134) * (fitted.nest_issue *"
+                        " float(cdiv(tile.e, estimate.part105) * estimate.part99 * cdiv(tile.q, estimate.part102) * 4"
+                        " + estimate.part99 * cdiv(tile.q, estimate.part102) * 6) + 0.0 +"
+                        " (0.0 + float(estimate.part99 * cdiv(tile.q, estimate.part102)) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part139)) +"
+                        " (fitted.nest_across_warps if estimate.part100 > estimate.part139 else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part141",
-                    (
-                        "0.0 + estimate.part109 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part96)))) +"
-                        " (fitted.nest_across_warps if estimate.part104 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part96)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)"
-                    ),
+                    "min(tile.q, cdiv(gpu.warp_size * estimate.part97, estimate.part95 * estimate.part94))",
                 ),
                 (
                     "estimate.part142",
                     (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
+                        "float(estimate.part126 * 12) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part105) * 24 + cdiv(tile.e, estimate.part105) *"
+                        " estimate.part99 * (33 + (1 if given.bias else 0))) + estimate.part109 * estimate.part137) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part105) * estimate.part99,"
+                        " estimate.part104)) + (0.0 if min(estimate.part104,"
+                        " cdiv(tile.e * estimate.part94, config.warps * gpu.warp_size)) == estimate.part97"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part106)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part105), estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part97"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.e, estimate.part105)))) / 1.0 if given.bias else 0.0)) +"
+                        " (0.0 + estimate.part106 * (fitted.nest_shuffle * log2(float(estimate.part141)) +"
+                        " (fitted.nest_across_warps if estimate.part102 > estimate.part141 else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part143",
-                    (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
-                    ),
-                ),
+                ("estimate.part143", "cdiv(tile.r * estimate.part94, config.warps * gpu.warp_size)"),
                 (
                     "estimate.part144",
                     (
-                        "max(min(min(estimate.part94 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part94 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
+                        " min(estimate.part71, estimate.part94))) +"
+                        " (0.0 if min(estimate.part71, estimate.part94, estimate.part143) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0"
                     ),
                 ),
-                ("estimate.part145", "min(tile.r, cdiv(gpu.warp_size * estimate.part96, tile.e))"),
+                (
+                    "estimate.part145",
+                    (
+                        "0.0 + estimate.part110 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part97)))) +"
+                        " (fitted.nest_across_warps if estimate.part105 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part97)) else 0.0)) *"
+                        " (fitted.select_pass_crossings * 12.0)"
+                    ),
+                ),
                 (
                     "estimate.part146",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part132 + estimate.part134 + estimate.part136 +"
-                        " estimate.part138 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
-                        " (23 + (2 if normalise else 0))) + estimate.part140 + estimate.part141 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part132 + estimate.part134 + estimate.part136 +"
-                        " estimate.part138 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part107) * estimate.part98 *"
-                        " (25 + (8 if normalise else 0))) +"
-                        " (estimate.part140 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98, estimate.part142)) +"
-                        " (0.0 if min(estimate.part142, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " estimate.part143)) + (0.0 if min(estimate.part143, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part107) * estimate.part98,"
-                        " estimate.part144)) + (0.0 if min(estimate.part144, estimate.part139) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part109)) / 1.0) +"
-                        " estimate.part141 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part98 * (1 if normalise else 0)) + 0.0 +"
-                        " (0.0 + float(estimate.part98) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part145)) +"
-                        " (fitted.nest_across_warps if estimate.part107 > estimate.part145 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(estimate.part93 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, estimate.part94),"
+                        " min(min(estimate.part93 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part147",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part146 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part93 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, estimate.part94),"
+                        " min(min(estimate.part93 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part148",
                     (
-                        "float(estimate.part125) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part112 - 1))))"
+                        "max(min(min(estimate.part93 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1"
+                        " else 1, estimate.part94), min(min(estimate.part93"
+                        " if gcd(16, stride2.saved_expert, K) < 16 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part149", "float(estimate.part124 * 144) * (0.0 / estimate.part47)"),
-                ("estimate.part150", "float(estimate.part130) * (0.0 / estimate.part47)"),
-                ("estimate.part151", "float(estimate.part123 * 12) * (1.0 / estimate.part47)"),
-                ("estimate.part152", "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)"),
+                ("estimate.part149", "min(tile.r, cdiv(gpu.warp_size * estimate.part97, tile.e))"),
                 (
-                    "estimate.part153",
+                    "estimate.part150",
                     (
-                        "0.0 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151 +"
-                        " estimate.part152 + estimate.part148 + estimate.part149 + estimate.part150 + estimate.part151"
-                        " + estimate.part152 + 1.0 * (0.0 / estimate.part47)"
+                        "fitted.nest_prologue + (0.0 + estimate.part136 + estimate.part138 + estimate.part140 +"
+                        " estimate.part142 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part108) * estimate.part99 *"
+                        " (23 + (2 if normalise else 0))) + estimate.part144 + estimate.part145 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part136 + estimate.part138 + estimate.part140 +"
+                        " estimate.part142 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part108) * estimate.part99 *"
+                        " (25 + (8 if normalise else 0))) +"
+                        " (estimate.part144 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99, estimate.part146)) +"
+                        " (0.0 if min(estimate.part146, estimate.part143) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
+                        " estimate.part147)) + (0.0 if min(estimate.part147, estimate.part143) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part108) * estimate.part99,"
+                        " estimate.part148)) + (0.0 if min(estimate.part148, estimate.part143) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part110)) / 1.0) +"
+                        " estimate.part145 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part99 * (1 if normalise else 0)) + 0.0 +"
+                        " (0.0 + float(estimate.part99) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part149)) +"
+                        " (fitted.nest_across_warps if estimate.part108 > estimate.part149 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part154", "float(estimate.part124 * 144) * (0.0 + log2(float(estimate.part97)) * 1.0)"),
                 (
-                    "estimate.part155",
+                    "estimate.part151",
                     (
-                        "float(estimate.part130) * (0.0 + log2(float(estimate.part99)) *"
-                        " (fitted.select_pass_crossings * 12.0))"
+                        "float(cdiv(tiles(M, estimate.part94), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part150 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part156", "float(estimate.part123 * 12) * (0.0 + log2(float(estimate.part101)) * 1.0)"),
+                (
+                    "estimate.part152",
+                    (
+                        "float(estimate.part128) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part113 - 1))))"
+                    ),
+                ),
+                ("estimate.part153", "float(estimate.part127 * 144) * (0.0 / estimate.part46)"),
+                ("estimate.part154", "float(estimate.part134) * (0.0 / estimate.part46)"),
+                ("estimate.part155", "float(estimate.part126 * 12) * (1.0 / estimate.part46)"),
+                ("estimate.part156", "float(cdiv(K, tile.r)) * (2.0 / estimate.part46)"),
                 (
                     "estimate.part157",
                     (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part104)) *"
+                        "0.0 + estimate.part152 + estimate.part153 + estimate.part154 + estimate.part155 +"
+                        " estimate.part156 + estimate.part152 + estimate.part153 + estimate.part154 + estimate.part155"
+                        " + estimate.part156 + 1.0 * (0.0 / estimate.part46)"
+                    ),
+                ),
+                ("estimate.part158", "float(estimate.part127 * 144) * (0.0 + log2(float(estimate.part98)) * 1.0)"),
+                (
+                    "estimate.part159",
+                    (
+                        "float(estimate.part134) * (0.0 + log2(float(estimate.part100)) *"
                         " (fitted.select_pass_crossings * 12.0))"
                     ),
                 ),
-                ("estimate.part158", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part160", "float(estimate.part126 * 12) * (0.0 + log2(float(estimate.part102)) * 1.0)"),
+                (
+                    "estimate.part161",
+                    (
+                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part105)) *"
+                        " (fitted.select_pass_crossings * 12.0))"
+                    ),
+                ),
+                ("estimate.part162", "float(tiles(M, estimate.part94)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1873,6 +2003,7 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "2",
                         "next_power_of_2(max(min(2, cdiv(max(E // groups, 0), 256)), 1))",
+                        "2 if gpu.capability > 0 else 1",
                         "next_power_of_2(2)",
                         "given.bias",
                         "True",
@@ -1880,7 +2011,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_groups_2",
-                    programs="tiles(M, tile.m)",
+                    programs=(
+                        "tiles(M, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                        " (2 * gpu.sms))))"
+                    ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "bias", "ids", "gates", "saved_expert", "best"),
@@ -1888,7 +2022,7 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
                         "config.overlap",
                         "tile.r",
                         "K",
@@ -1904,7 +2038,12 @@ DESCRIPTION = runtime.Description(
                         "given.bias",
                         "tile.q",
                         "kept",
-                        "tile.g",
+                        (
+                            "fit(groups, 2 * gpu.tile // max(fit(M,"
+                            " min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))) *"
+                            " tile.q2, fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M //"
+                            " (2 * gpu.sms)))))"
+                        ),
                         "groups",
                         "tile.q2",
                         "config.stages",
@@ -1918,7 +2057,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="filtered",
-            digest="f3837728d547",
+            digest="575579a877bf",
             applies=(
                 "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
                 " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
@@ -1932,10 +2071,16 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.q2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile)",
+                    (
+                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                        " else 2 * gpu.tile)"
+                    ),
                     alternatives=(
                         (
-                            "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
+                            "fit(2, min(min(2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
                             " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
@@ -1943,26 +2088,51 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
+                    "fit(E, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(E, min(2 * gpu.tile, 64))",
                         (
                             "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
+                    (
+                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                        " else 2 * gpu.tile // tile.e)"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
                         (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
                             " else 2 * gpu.tile // tile.e)"
@@ -3516,6 +3686,7 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "1",
                         "1",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                 ),
                 runtime.Launch(
@@ -3559,87 +3730,110 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="925ec4ce3a6b",
+            digest="0c72968b335b",
             applies=(
-                "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
+                "max(E // groups, 0) <= 2147483136 and M * max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 + M *"
+                " max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 <= 16 *"
                 " max(M * E + M * K + M * K + M * K, 262144)"
             ),
             preferred="max(E // groups, 0) > 4096",
             knobs=(
                 runtime.Knob(
-                    "tile.sorted",
+                    "tile.q2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(max(E // groups, 0), min(gpu.tile,"
-                        " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
+                        "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                        " else 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64)"
-                            " if stride1.runs_2 > 1 or 5 * max(E // groups, 0) < 4 *"
-                            " fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
-                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
-                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64"
-                            " if 8 * max(E // groups, 0) >= 448 * cdiv(max(E // groups, 0), 64) else 32"
-                            " if 8 * max(E // groups, 0) >= 224 * cdiv(max(E // groups, 0), 32) else 16)"
-                            " if 5 * max(E // groups, 0) < 4 *"
-                            " fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
-                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
-                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
+                            "fit(2, min(min(2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile, 16)"
+                            " if 10 < 4 * fit(2, 2 * gpu.tile) * cdiv(2, fit(2, 2 * gpu.tile))"
+                            " else min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
+                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
-                        " tile.sorted)"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
-                        " (tile.g * tile.sorted))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.g * tile.m))",
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 64))",
+                    "fit(E, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(E, min(2 * gpu.tile, 64))",
                         (
-                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
-                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // (tile.m * tile.e))",
+                    (
+                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                        " else 2 * gpu.tile // tile.e)"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
+                        (
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
+                            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
+                            " // 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.g",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
+                    alternatives=(
+                        (
+                            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
+                            " max(tile.m * tile.q2, tile.m)))"
+                        ),
+                        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -3656,18 +3850,29 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob(
+                    "cache",
+                    ("default", "stream", "bypass"),
+                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
+                ),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) *"
-                        " tile.m * tile.g * tile.sorted > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) * tile.m"
-                        " * tile.g * tile.sorted <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        " * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q *"
+                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -3683,76 +3888,28 @@ DESCRIPTION = runtime.Description(
                 " estimate.part25) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
                 " (estimate.part26 + estimate.part36 + estimate.part40)) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(10) * min(estimate.part41 / float(1024), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1024 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(11) * min(estimate.part41 / float(2048), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2048 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(12) * min(estimate.part41 / float(4096), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4096 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(13) * min(estimate.part41 / float(8192), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8192 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(14) * min(estimate.part41 / float(16384), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 16384 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(15) * min(estimate.part41 / float(32768), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 32768 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(16) * min(estimate.part41 / float(65536), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 65536 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(17) * min(estimate.part41 / float(131072), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 131072"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(18) * min(estimate.part41 / float(262144), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 262144"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(19) * min(estimate.part41 / float(524288), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 524288"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(20) * min(estimate.part41 / float(1048576), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1048576"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(21) * min(estimate.part41 / float(2097152), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2097152"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(22) * min(estimate.part41 / float(4194304), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4194304"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(23) * min(estimate.part41 / float(8388608), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8388608"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(24) *"
-                " min(estimate.part41 / float(16777216), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 16777216 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(25) *"
-                " min(estimate.part41 / float(33554432), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 33554432 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(26) *"
-                " min(estimate.part41 / float(67108864), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 67108864 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(27) *"
-                " min(estimate.part41 / float(134217728), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 134217728 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(28) *"
-                " min(estimate.part41 / float(268435456), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 268435456 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(29) *"
-                " min(estimate.part41 / float(536870912), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 536870912 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(30) *"
-                " min(estimate.part41 / float(1073741824), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 1073741824 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 512 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 1024 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 2048 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 4096 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 8192 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 16384 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 32768 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 65536 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 131072 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 262144 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 524288 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 1048576 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 2097152 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 4194304 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 8388608 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 16777216 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 33554432 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 67108864 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 134217728 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 268435456 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 536870912 else 0.0) +"
+                " (estimate.part41 if max(E // groups, 0) > 1073741824 else 0.0) +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part77 + estimate.part77 +"
                 " (estimate.part78 * max(1.0 - estimate.part43 / max(estimate.part78, 1.0), 0.0) + 1.0 *"
@@ -3773,26 +3930,26 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part76 * estimate.part89 / rate.clock + estimate.part105 + estimate.part116))"
             ),
             terms=(
-                ("stride3.runs_2", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
-                ("stride2.runs_2", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
-                ("stride1.runs_2", "1 if max(E // groups, 0) > 1 else 0"),
-                ("stride3.merged", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
-                ("stride2.merged", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
-                ("stride1.merged", "1 if max(E // groups, 0) > 1 else 0"),
+                ("stride3.runs_2", "max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 if M > 1 else 0"),
+                ("stride2.runs_2", "cdiv(max(E // groups, 0), 512) * 512 if max(groups, 0) > 1 else 0"),
+                ("stride1.runs_2", "1 if cdiv(max(E // groups, 0), 512) * 512 > 1 else 0"),
+                ("stride3.merged", "max(groups, 0) * cdiv(max(E // groups, 0), 512) * 512 if M > 1 else 0"),
+                ("stride2.merged", "cdiv(max(E // groups, 0), 512) * 512 if max(groups, 0) > 1 else 0"),
+                ("stride1.merged", "1 if cdiv(max(E // groups, 0), 512) * 512 > 1 else 0"),
                 (
                     "merges",
                     (
-                        "int(max(E // groups, 0) > 1024) + int(max(E // groups, 0) > 2048) +"
-                        " int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) +"
-                        " int(max(E // groups, 0) > 16384) + int(max(E // groups, 0) > 32768) +"
-                        " int(max(E // groups, 0) > 65536) + int(max(E // groups, 0) > 131072) +"
-                        " int(max(E // groups, 0) > 262144) + int(max(E // groups, 0) > 524288) +"
-                        " int(max(E // groups, 0) > 1048576) + int(max(E // groups, 0) > 2097152) +"
-                        " int(max(E // groups, 0) > 4194304) + int(max(E // groups, 0) > 8388608) +"
-                        " int(max(E // groups, 0) > 16777216) + int(max(E // groups, 0) > 33554432) +"
-                        " int(max(E // groups, 0) > 67108864) + int(max(E // groups, 0) > 134217728) +"
-                        " int(max(E // groups, 0) > 268435456) + int(max(E // groups, 0) > 536870912) +"
-                        " int(max(E // groups, 0) > 1073741824)"
+                        "int(max(E // groups, 0) > 512) + int(max(E // groups, 0) > 1024) +"
+                        " int(max(E // groups, 0) > 2048) + int(max(E // groups, 0) > 4096) +"
+                        " int(max(E // groups, 0) > 8192) + int(max(E // groups, 0) > 16384) +"
+                        " int(max(E // groups, 0) > 32768) + int(max(E // groups, 0) > 65536) +"
+                        " int(max(E // groups, 0) > 131072) + int(max(E // groups, 0) > 262144) +"
+                        " int(max(E // groups, 0) > 524288) + int(max(E // groups, 0) > 1048576) +"
+                        " int(max(E // groups, 0) > 2097152) + int(max(E // groups, 0) > 4194304) +"
+                        " int(max(E // groups, 0) > 8388608) + int(max(E // groups, 0) > 16777216) +"
+                        " int(max(E // groups, 0) > 33554432) + int(max(E // groups, 0) > 67108864) +"
+                        " int(max(E // groups, 0) > 134217728) + int(max(E // groups, 0) > 268435456) +"
+                        " int(max(E // groups, 0) > 536870912) + int(max(E // groups, 0) > 1073741824)"
                     ),
                 ),
                 ("aligned.runs_2", "True"),
@@ -3802,64 +3959,61 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * tile.g * tile.sorted, tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m,"
-                        " tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
+                        "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
+                        " tile.r * tile.e)"
                     ),
                 ),
-                ("estimate.part0", "fit(4, next_power_of_2(1024) // gpu.warp_size)"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 1024)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 1024"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 1024, E) * 4)"),
-                ("estimate.part4", "M * max(groups, 0) * max(E // groups, 0)"),
+                ("estimate.part0", "fit(1, next_power_of_2(512) // gpu.warp_size)"),
+                ("estimate.part1", "cdiv(max(E // groups, 0), 512)"),
+                ("estimate.part2", "M * groups * estimate.part1 * 512"),
+                ("estimate.part3", "float(min(groups * estimate.part1 * 512, E) * 4)"),
+                ("estimate.part4", "M * max(groups, 0) * estimate.part1 * 512"),
                 ("estimate.part5", "float(min(estimate.part2, estimate.part4) * 8)"),
                 ("estimate.part6", "tiles(M, 1) * tiles(groups, 1) * tiles(estimate.part1, 1)"),
-                ("estimate.part7", "1024.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))"),
+                ("estimate.part7", "512.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))"),
                 ("estimate.part8", "float(max(groups, 1)) / float(max(groups, 1))"),
                 ("estimate.part9", "float(max(M, 1)) / float(max(M, 1))"),
                 ("estimate.part10", "estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
                 ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part12", "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"),
+                ("estimate.part12", "gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2)"),
                 ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                ("estimate.part14", "gcd(16, E // groups, 1024)"),
+                ("estimate.part14", "gcd(16, E // groups, 512)"),
                 (
                     "estimate.part15",
                     (
                         "max(min(min(estimate.part13 if estimate.part11"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part13 if gcd(16, stride2.logits, 1024) < 16"
-                        " else gcd(16, stride2.logits, 1024), estimate.part14, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(1024)))"
+                        " min(min(estimate.part13 if gcd(16, stride2.logits, 512) < 16"
+                        " else gcd(16, stride2.logits, 512), estimate.part14, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(512)))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
-                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
+                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    "max(min(estimate.part15, next_power_of_2(1024) // (estimate.part0 * gpu.warp_size)), 1)",
+                    "max(min(estimate.part15, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
                 ),
-                (
-                    "estimate.part18",
-                    "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))",
-                ),
+                ("estimate.part18", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))"),
                 (
                     "estimate.part19",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(1024))))",
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(512))))",
                 ),
                 (
                     "estimate.part20",
-                    "cdiv(cdiv(1024, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
+                    "cdiv(cdiv(512, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
                 ),
                 ("estimate.part21", "float(estimate.part20 * estimate.part19 * estimate.part19)"),
                 (
                     "estimate.part22",
                     (
-                        "min(min(estimate.part13 if gcd(16, 1024) < 16 else gcd(16, 1024), estimate.part14, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(1024))"
+                        "min(min(estimate.part13 if gcd(16, 512) < 16 else gcd(16, 512), estimate.part14, 4)"
+                        " if stride1.bias == 1 else 1, next_power_of_2(512))"
                     ),
                 ),
                 (
@@ -3899,16 +4053,16 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "log2(float(next_power_of_2(1024))) + 1.0"),
+                ("estimate.part27", "log2(float(next_power_of_2(512))) + 1.0"),
                 (
                     "estimate.part28",
                     (
-                        "(log2(float(next_power_of_2(1024))) * estimate.part27 / 2.0 +"
-                        " (estimate.part27 if next_power_of_2(1024) > next_power_of_2(1024) else 0.0)) *"
-                        " max(float(next_power_of_2(1024)) / float(next_power_of_2(1024)), 1.0)"
+                        "(log2(float(next_power_of_2(512))) * estimate.part27 / 2.0 +"
+                        " (estimate.part27 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
+                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
                     ),
                 ),
-                ("estimate.part29", "cdiv(next_power_of_2(1024), estimate.part0 * gpu.warp_size)"),
+                ("estimate.part29", "cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)"),
                 ("estimate.part30", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
                 ("estimate.part31", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
                 (
@@ -3919,21 +4073,21 @@ DESCRIPTION = runtime.Description(
                         " min(min(estimate.part13 if estimate.part31"
                         " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
                         " else 1, 1), min(min(estimate.part13"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 1024) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 1024), gcd(16, 1024), 2)"
-                        " if stride1.runs_2 == 1 else 1, next_power_of_2(1024)))"
+                        " if gcd(16, stride3.runs_2, stride2.runs_2, 512) < 16"
+                        " else gcd(16, stride3.runs_2, stride2.runs_2, 512), gcd(16, 512), 2)"
+                        " if stride1.runs_2 == 1 else 1, next_power_of_2(512)))"
                     ),
                 ),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))"),
+                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part17))"),
                 (
                     "estimate.part34",
-                    "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(1024), 2)))",
+                    "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(512), 2)))",
                 ),
                 (
                     "estimate.part35",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part19 * 2 + estimate.part20 * 7) + estimate.part21 *"
+                        " (fitted.nest_issue * (float(estimate.part19 * 2 + estimate.part20 * 6) + estimate.part21 *"
                         " (0.0 + (0.0 + fitted.select_exchange * estimate.part28 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 +"
                         " 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
                         " float(estimate.part20 * estimate.part19 * 2)) +"
@@ -3971,7 +4125,13 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part39", "0.0 + 1.0 * (1.0 / estimate.part38)"),
                 ("estimate.part40", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part41", "float(max(E // groups, 0))"),
+                (
+                    "estimate.part41",
+                    (
+                        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                        " (float(max(E // groups, 0)) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
+                    ),
+                ),
                 ("estimate.part42", "float(min(M * groups * 2, estimate.part4) * 8)"),
                 (
                     "estimate.part43",
@@ -4379,9 +4539,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.select_merge_cycles", "10200.0"),
-                ("fitted.select_merge_key", "2.85"),
-                ("fitted.select_merge_probe", "0.219"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -4400,6 +4557,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.select_merge_cycles", "3000.0"),
+                ("fitted.select_merge_key", "1.5"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -4409,40 +4568,48 @@ DESCRIPTION = runtime.Description(
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(1024)) <= 65536",
+                "max(launch.elements, next_power_of_2(512)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.sorted <= next_power_of_2(max(E // groups, 0))",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
                 "tile.q2 <= next_power_of_2(2)",
                 "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.g <= next_power_of_2(groups)",
                 "tile.q <= next_power_of_2(kept)",
                 (
-                    "min(64, next_power_of_2(max(E // groups, 0)) * next_power_of_2(groups) * next_power_of_2(M) *"
-                    " next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <="
-                    " launch.elements"
+                    "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
+                    " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
-                runtime.Tensor("runs_2", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
-                runtime.Tensor("merged", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
+                runtime.Tensor(
+                    "runs_2",
+                    "i64",
+                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 512) * 512"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "merged",
+                    "i64",
+                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 512) * 512"),
+                    role="scratch",
+                ),
             ),
             launches=(
                 runtime.Launch(
                     "grouped_routing_forward_merged",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 1024), 1)",
-                    warps="fit(4, next_power_of_2(1024) // gpu.warp_size)",
+                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
                     tensors=("logits", "bias", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(max(E // groups, 0), 1024), 1)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
                         "tiles(groups, 1)",
                         "E",
                         "M",
@@ -4451,719 +4618,1136 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "groups",
                         "1",
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         (
-                            "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, 512, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
-                        "cdiv(next_power_of_2(1024), 16)",
+                        "cdiv(next_power_of_2(512), 16)",
                         "given.bias",
                         "0",
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         "True",
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 1024 else 0"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                        " if max(E // groups, 0) > 512 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
+                        "E",
+                        "9",
+                        "M",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "groups",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_forward_merged_2",
+                    programs=(
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
+                        " if max(E // groups, 0) > 1024 else 0"
+                    ),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "10",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 2048 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "11",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 4096 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "12",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 8192 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "13",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 16384 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "14",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 32768 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "15",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 65536 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "16",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 131072 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "17",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 262144 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "18",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 524288 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "19",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 1048576 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "20",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 2097152 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "21",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 4194304 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "22",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 8388608 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "23",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 16777216 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "24",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 33554432 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "25",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 67108864 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "26",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 134217728 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "27",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 268435456 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "28",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 536870912 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs_2", "merged"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "29",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
                     "grouped_routing_forward_merged_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        "tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 512), 1)"
                         " if max(E // groups, 0) > 1073741824 else 0"
                     ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
+                        "tiles(cdiv(max(E // groups, 0), 512), 1)",
+                        "tiles(groups, 1)",
                         "E",
                         "30",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
+                        "1",
+                        "1",
                         "groups",
-                        "tile.sorted",
+                        "1",
+                        "next_power_of_2(512)",
                         (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
-                        "divides(tile.sorted, max(E // groups, 0))",
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
+                        (
+                            "gcd(16, 512, stride3.merged, stride2.merged)"
+                            " if gcd(16, 512, stride3.merged, stride2.merged) < 16 else 1"
+                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -5208,7 +5792,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="605595bd08f7",
+            digest="2a4faf44e6d0",
             applies="kept <= 1024 and K <= 1024",
             preferred=(
                 "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
@@ -5216,7 +5800,7 @@ DESCRIPTION = runtime.Description(
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(K, E), 1)) <= 4096"
                 " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384)"
+                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768)"
             ),
             knobs=(
                 runtime.Knob(
@@ -5868,6 +6452,7 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "config.stages",
                         "divides(tile.i, E // groups)",
+                        "2 if gpu.capability > 0 else 1",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
@@ -5885,19 +6470,39 @@ DESCRIPTION = runtime.Description(
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(K, E), 1)) <= 4096"
                 " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384)"
+                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768)"
             ),
             knobs=(
                 runtime.Knob(
                     "tile.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E // groups, 2 * gpu.tile)",
+                    (
+                        "fit(E // groups, min(2 * gpu.tile, 64"
+                        " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                        " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                        " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                        " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
+                    ),
                     alternatives=(
                         "fit(E // groups, min(2 * gpu.tile, 256))",
-                        "fit(E // groups, min(2 * gpu.tile, 16))",
                         (
-                            "fit(E // groups, min(2 * gpu.tile, 64"
+                            "fit(E // groups, min(min(2 * gpu.tile, 64"
                             " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile, 16))"
+                        ),
+                        (
+                            "fit(E // groups, min(min(2 * gpu.tile, 64"
+                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile, 64"
+                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
+                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
+                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
+                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile))"
+                            " else min(2 * gpu.tile, 64 if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
                             " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
                             " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
                             " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -5907,26 +6512,51 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
+                    "fit(E, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(E, min(2 * gpu.tile, 64))",
                         (
                             "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
+                    (
+                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                        " else 2 * gpu.tile // tile.e)"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
                         (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
                             " else 2 * gpu.tile // tile.e)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing",
-    digest="b724c1601e89",
+    digest="00670399f50b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -59,14 +59,14 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="113518eb6028",
+            digest="f93c215c70c7",
             applies=(
                 "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
                 " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
             ),
             preferred=(
                 "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
-                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384"
+                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 32768"
             ),
             knobs=(
                 runtime.Knob(
@@ -88,6 +88,18 @@ DESCRIPTION = runtime.Description(
                             " next_power_of_2(E))))"
                         ),
                         (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E))) if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E)) > 1 else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
+                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
+                            " next_power_of_2(E)))"
+                        ),
+                        (
                             "fit(M, 4 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
                             " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
                             " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
@@ -102,6 +114,10 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -661,6 +677,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
                         "next_power_of_2(max(min(K, E), 1))",
                         "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                        "2 if gpu.capability > 0 else 1",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                     ),

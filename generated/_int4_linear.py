@@ -191,28 +191,29 @@ def int4_linear_hopper(
     y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, n_tiles, M,
-    T: tl.constexpr, STAGES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, HAS_ZERO: tl.constexpr,
-    BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_K: tl.constexpr, NATIVE: tl.constexpr, PIECES: tl.constexpr,
-    EVEN_N: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, y_desc, y_rest_desc,
+    T: tl.constexpr, STAGES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
+    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BLOCK_M: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, EVEN_K: tl.constexpr, NATIVE: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(tl.uint8, STAGES, (BLOCK_N,), BLOCK_K // 2, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(T, STAGES, (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED, JOINED)
+    w_tiles = hopper.allocate_parts(tl.uint8, STAGES, (BLOCK_N,), BLOCK_K // 2, W_TRANSPOSED, False)
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 int4_linear_hopper_producer,
                 (
-                    ring, scale_ptr, zero_ptr, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, K, N,
-                    splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, PARTS, MAIN,
-                    REST, X_TRANSPOSED, W_TRANSPOSED, HAS_ZERO, BLOCK_K_RUN, RUN, Z, x_desc, x_rest_desc, w_desc
+                    ring, x_tiles, w_tiles, scale_ptr, zero_ptr, scale_stride_0, scale_stride_1, zero_stride_0,
+                    zero_stride_1, K, N, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N,
+                    BLOCK_K, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, HAS_ZERO, BLOCK_K_RUN, RUN,
+                    Z, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc
                 )
             ),
             (
@@ -220,10 +221,10 @@ def int4_linear_hopper(
                 (
                     0, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
                     zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
-                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, HAS_ZERO,
-                    BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE, X_TRANSPOSED, PIECES, EVEN_N, y_desc,
-                    y_rest_desc
+                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE,
+                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE,
+                    X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
@@ -231,10 +232,10 @@ def int4_linear_hopper(
                 (
                     1, ring, w_tiles, x_tiles, scale_ptr, zero_ptr, y_ptr, partial_ptr, scale_stride_0, scale_stride_1,
                     zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2,
-                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN_PIECE, PARTS, REST_PIECE, INT,
-                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, MAIN, REST, UNROLL, HAS_ZERO,
-                    BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE, X_TRANSPOSED, PIECES, EVEN_N, y_desc,
-                    y_rest_desc
+                    partial_stride_3, K, N, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2, MAIN_PIECE,
+                    PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BLOCK_N, BLOCK_K, STACKED, UNROLL, HAS_ZERO, BLOCK_K_RUN, RUN, Z, W_TRANSPOSED, EVEN_K, T, NATIVE,
+                    X_TRANSPOSED, JOINED, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -245,15 +246,15 @@ def int4_linear_hopper(
 
 @gluon.jit
 def int4_linear_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     scale_ptr, zero_ptr,
     scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
     K, N, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr,
-    RUN: tl.constexpr, Z: tl.constexpr,
-    x_desc, x_rest_desc, w_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -267,9 +268,14 @@ def int4_linear_hopper_producer(
         n_ahead = n_start + hopper.lanes(BLOCK_N, 0, hopper.COLUMN_LAYOUT, INT)
         n_ahead_mask = n_ahead < N
         for k_tile in range(k_first, k_end, BLOCK_K):
-            x_at = hopper.part_coordinates((), m_start, k_tile, (MAIN, REST)[:PARTS], X_TRANSPOSED)
+            x_at = hopper.part_coordinates((), m_start, k_tile, (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED)
             w_at = hopper.part_coordinates((), n_start, k_tile // 2, (BLOCK_N,), W_TRANSPOSED)
-            hopper.tma_load(ring, step, (x_desc, x_rest_desc)[:PARTS] + (w_desc,), x_at + w_at)
+            x_parts = hopper.parts_in_slot(ring, step, x_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS])
+            w_parts = hopper.parts_in_slot(ring, step, w_tiles, (BLOCK_N,))
+            hopper.load_parts(
+                ring, step, (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:PARTS] + (w_desc,), x_at + w_at,
+                x_parts + w_parts
+            )
             if HAS_ZERO:
                 k_run = (
                     (k_tile + hopper.lanes(BLOCK_K_RUN, 1, hopper.COLUMN_LAYOUT, INT) * (BLOCK_K // BLOCK_K_RUN)) // RUN
@@ -291,20 +297,30 @@ def int4_linear_hopper_consumer(
     scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1, y_stride_0, y_stride_1, partial_stride_1,
     partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, n_tiles, M,
-    PINGPONG: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, INT: tl.constexpr,
-    SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
     HAS_ZERO: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    EVEN_K: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
-    EVEN_N: tl.constexpr,
-    y_desc, y_rest_desc,
+    EVEN_K: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
-    PIECE_WIDTHS: tl.constexpr = (64, 64)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+        REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+    )
+    PIECE_WIDTHS: tl.constexpr = (64, 64, 64, 64)
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, True), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, True)
+        hopper.result_layout(MAIN_PIECE, True), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, True),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, True),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, True)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
     turn = 0
@@ -323,7 +339,7 @@ def int4_linear_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], True)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], True)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 scales_ahead = ()
                 for ahead_2 in tl.static_range(COUNT * STACKED):
@@ -404,9 +420,13 @@ def int4_linear_hopper_consumer(
                                 codes = hopper.as_terms(kl.unpack_as(words, (0, 4), 4, 1, 8, T, NATIVE))
                             scales_2 = hopper.repeat(scales[(chunk * STACKED + stack) * 2 + 1], BLOCK_K, BLOCK_K)
                             w = tl.where(k_mask, kl.half_multiply(codes, scales_2, NATIVE), tl.cast(0.0, T))
-                            b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            b = hopper.second_operands(
+                                hopper.parts_in_slot(ring, number, x_tiles, (MAIN, REST, REST_2, REST_3)[:PARTS]),
+                                X_TRANSPOSED
+                            )
                             total_acc = hopper.multiply_into(
-                                total_acc, stack, w, b, True, 0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1
+                                total_acc, stack, w, b, True,
+                                0 if chunk * STACKED + stack == COUNT * STACKED - 1 else 1, JOINED
                             )
                             if stack == 0 and chunk > 0:
                                 hopper.release(ring, number - 1)
@@ -415,9 +435,9 @@ def int4_linear_hopper_consumer(
                 if PINGPONG and COUNT == 1:
                     hopper.give_turn(1 - CONSUMER)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
-                        first_row = m_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_row = m_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         m_out = (
                             first_row
                             + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
@@ -426,23 +446,19 @@ def int4_linear_hopper_consumer(
                         first_column = n_start + (HALF * STACKED + subtile // PARTS) * 64
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, True
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], True),
                             m_out_mask & n_out_mask
                         )
                     else:
-                        first_row = m_start + (subtile % PARTS * MAIN + piece * MAIN_PIECE)
+                        first_row = m_start + (STARTS[subtile % PARTS] + piece * MAIN_PIECE)
                         first_column = n_start + (HALF * STACKED + subtile // PARTS) * 64
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, True
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], True)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -456,13 +472,14 @@ def int4_linear_hopper_consumer(
                         )
                         n_moved = first_column + n_moved
                         m_moved_mask = m_moved < M
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
 
                         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
                         if y_desc is not None:
-                            hopper.tma_store(
-                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                y_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), y_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
@@ -523,7 +540,7 @@ def int4_linear_w_staged_tiled(
     k_mask = (k < kl.multiple_of(K, ALIGN)) | EVEN_K
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            if HAS_ZERO:
+            if HAS_ZERO and HAS_ZERO:
                 k_multiple_of = kl.multiple_of(k // Z * zero_stride_0, ALIGN)
                 n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
                 zero_ptrs = zero_ptr + k_multiple_of + n_sector * zero_stride_1
@@ -660,46 +677,55 @@ def int4_linear_staged_operands_hopper(
     w_staged_stride_0, w_staged_stride_1,
     N, K, splits, m_tiles, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    W_STAGED_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr,
-    x_desc, x_rest_desc, w_staged_desc, w_staged_rest_desc, y_desc, y_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_staged_desc, w_staged_rest_desc, w_staged_rest_2_desc,
+    w_staged_rest_3_desc, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """With w_staged in scratch from earlier launches, one warp group loads, and two multiply. Writes y."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_staged_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_STAGED_TRANSPOSED
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
     )
-    ring = hopper.make_operand_ring(x_tiles + w_staged_tiles, True, False, 1 if PINGPONG else 2)
+    w_staged_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_STAGED_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_staged_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 int4_linear_staged_operands_hopper_producer,
                 (
-                    ring, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
-                    BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_STAGED_TRANSPOSED, x_desc, x_rest_desc,
-                    w_staged_desc, w_staged_rest_desc
+                    ring, x_tiles, w_staged_tiles, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED,
+                    W_STAGED_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_staged_desc,
+                    w_staged_rest_desc, w_staged_rest_2_desc, w_staged_rest_3_desc
                 )
             ),
             (
                 int4_linear_staged_operands_hopper_consumer,
                 (
                     0, ring, w_staged_tiles, x_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED,
-                    MAIN, REST, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, T, y_desc, y_rest_desc
+                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED,
+                    JOINED, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
                 int4_linear_staged_operands_hopper_consumer,
                 (
                     1, ring, w_staged_tiles, x_tiles, y_ptr, partial_ptr, y_stride_0, y_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED,
-                    MAIN, REST, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED, PIECES, EVEN_N, T, y_desc, y_rest_desc
+                    partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, UNROLL, W_STAGED_TRANSPOSED, X_TRANSPOSED,
+                    JOINED, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -710,12 +736,14 @@ def int4_linear_staged_operands_hopper(
 
 @gluon.jit
 def int4_linear_staged_operands_hopper_producer(
-    ring,
+    ring, x_tiles, w_staged_tiles,
     N, K, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_staged_desc, w_staged_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_STAGED_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_staged_desc, w_staged_rest_desc, w_staged_rest_2_desc,
+    w_staged_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -728,16 +756,24 @@ def int4_linear_staged_operands_hopper_producer(
         k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_staged_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_STAGED_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_STAGED_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_staged_parts = hopper.parts_in_slot(
+                ring, step, w_staged_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS]
-                + (w_staged_desc, w_staged_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_staged_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (
+                    w_staged_desc, w_staged_rest_desc, w_staged_rest_2_desc, w_staged_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                x_at + w_staged_at, x_parts + w_staged_parts
             )
             step += 1
 
@@ -748,19 +784,39 @@ def int4_linear_staged_operands_hopper_consumer(
     y_ptr, partial_ptr,
     y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, n_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    y_desc, y_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_STAGED_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
     turn = 0
@@ -779,7 +835,7 @@ def int4_linear_staged_operands_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -798,10 +854,22 @@ def int4_linear_staged_operands_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_staged_tiles, W_STAGED_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_staged_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_STAGED_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -810,12 +878,12 @@ def int4_linear_staged_operands_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -828,27 +896,25 @@ def int4_linear_staged_operands_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & n_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -856,12 +922,10 @@ def int4_linear_staged_operands_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -875,13 +939,14 @@ def int4_linear_staged_operands_hopper_consumer(
                         )
                         n_moved = first_column + n_moved
                         m_moved_mask = m_moved < M
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
 
                         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
                         if y_desc is not None:
-                            hopper.tma_store(
-                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                y_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), y_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
@@ -922,4 +987,4 @@ def int4_linear_staged_operands_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="089706f93553")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="e79e7f73c816")

@@ -634,6 +634,173 @@ def kimi_delta_attention_chunked_staged(
     tl.store(last_ptrs, s, e_mask & d_mask)
 
 
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr,
+    k_desc, q_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc, g_desc), (k_at_2, q_at_2, g_at_2))
+
+    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+
+    # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total_2 = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[2].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_query_2_first = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + first_2 * chunk_query_2_stride_3
+        )
+        q = keys_slot[1].load(LAYOUT)
+        query = (q * from_start).to(T)
+        hopper.store_tile(chunk_query_2_first, chunk_query_2_stride_2, query)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, q_desc, g_desc), (k_at, q_at, g_at))
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
+    scalar = tl.where(t_mask, beta * total_term, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+    scalar = beta_term
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    total_float32 = tl.cast(tl.rsqrt(total_2 + 1e-06) if normalise else 1.0, tl.float32)
+    scalar = tl.where(t_mask, total_float32, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 0, False).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores_2)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    coupling = beta_term * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
 @gluon.jit(do_not_specialize=["N"])
 def kimi_delta_attention_chunked_hopper_chunks(
     v_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr,
@@ -1074,6 +1241,192 @@ def kimi_delta_attention_loop(
     tl.store(last_ptrs, s, h_mask & d_mask & e_mask)
 
 
+@gluon.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def kimi_delta_attention_loop_hopper(
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, EVEN_E: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr, normalise: tl.constexpr,
+    UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    o, last."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_E, 0, LANES, WARPS)
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.points_layout(WARPS)).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "kimi_delta_attention: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = (e < E) | EVEN_E
+    d = hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+            o_ptrs = o_ptr + row * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask)
+        return
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_E), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    g_ptrs_2 = g_ptr + t_3 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+    g_ahead = tl.load(g_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    q_ptrs_2 = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_ahead = tl.load(q_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = (e_2 < E) | EVEN_E
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    beta_ahead = tl.load(beta_ptr + t_3 * beta_stride_0 + h * beta_stride_1, t_mask_2, other=0.0)
+    v_ptrs_2 = v_ptr + t_3 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+    v_ahead = tl.load(v_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        vector_steps = hopper.share_steps(tl.exp(g_ahead), BLOCK_T)
+        k = k_ahead.to(tl.float32)
+
+        # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+        total_2 = tl.sum(tl.where(d_mask_2, k * k, 0.0), 1, keep_dims=True)
+        key_2 = k * tl.rsqrt(total_2 + 1e-06) if normalise else k
+        key_steps = hopper.share_steps(key_2, BLOCK_T)
+        q = q_ahead.to(tl.float32)
+
+        # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+        total_2 = tl.sum(tl.where(d_mask_2, q * q, 0.0), 1, keep_dims=True)
+        query_2 = q * tl.rsqrt(total_2 + 1e-06) if normalise else q
+        query_steps = hopper.share_steps(query_2, BLOCK_T)
+        beta_2 = beta_ahead.to(tl.float32)
+        beta_steps = hopper.share_steps(beta_2, BLOCK_T)
+        v_2 = v_ahead.to(tl.float32)
+        v_steps = hopper.share_steps(v_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        g_ptrs = g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+        g_ahead = tl.load(g_ptrs, t_mask & d_mask_2, other=0.0)
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q_ahead = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        beta_ahead = tl.load(beta_ptr + t_2 * beta_stride_0 + h * beta_stride_1, t_mask, other=0.0)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+        v_ahead = tl.load(v_ptrs, t_mask & e_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                beta = hopper.load_step(beta_steps, at, 1, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, at, 0, LAYOUT)
+
+                # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+                change = beta * (v - total)
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+                s_next = old + key * change
+                t = tl.cast(first + at, INT)
+                query = hopper.load_step(query_steps, at, 0, LAYOUT)
+
+                # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+                total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+                o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+                tl.store(o_ptrs, (scale * total).to(T), e_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                beta = hopper.load_step(beta_steps, step, 1, LAYOUT)
+                v = hopper.load_step(v_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, step, 0, LAYOUT)
+
+                # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+                change = beta * (v - total)
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+                s_next = old + key * change
+                t = tl.cast(first + step, INT)
+                query = hopper.load_step(query_steps, step, 0, LAYOUT)
+
+                # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+                total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+                o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+                tl.store(o_ptrs, (scale * total).to(T), e_mask)
+                s = s_next
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, d_mask & e_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def kimi_delta_attention_stepwise(
     q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, s_copies_ptr,
@@ -1284,4 +1637,4 @@ def kimi_delta_attention_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention, DESCRIPTION, digest="a615b8f89ea0")
+KERNEL = runtime.Kernel(kimi_delta_attention, DESCRIPTION, digest="42cef26611c5")

@@ -622,6 +622,162 @@ def kimi_delta_attention_backward_s_chunked_staged(
                 s = s_next
 
 
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_s_chunked_hopper_factors(
+    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr,
+    k_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc), (k_at_2, g_at_2))
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_query_2_first = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + first_2 * chunk_query_2_stride_3
+        )
+        vector = tl.where(t_mask & d_mask, tl.exp(g.to(tl.float32)) * k.to(tl.float32), 0.0)
+        late_2, early_2, from_start, _ = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, False, T)
+        query = (vector * from_start).to(T)
+        hopper.store_tile(chunk_query_2_first, chunk_query_2_stride_2, query)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(vector, k, late_2, early_2, logs, size, 1, False, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc), (k_at, g_at))
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    t2 = tl.rsqrt(total + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scalar = tl.where(t_mask, beta * t3, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, False).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores_2)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0) * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
 @gluon.jit(do_not_specialize=["N"])
 def kimi_delta_attention_backward_s_chunked_hopper_chunks(
     v_ptr, cu_ptr, first_ptr, is_redone_ptr, t4_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr,
@@ -1705,6 +1861,224 @@ def kimi_delta_attention_backward_ds_chunked_staged(
         tl.store(dfirst_ptrs, ds, e_mask & d_mask)
 
 
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr, chunk_key_2_ptr, chunk_key_3_ptr,
+    chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr,
+    k_desc, g_desc, q_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc, q_desc), (k_at_2, g_at_2, q_at_2))
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let query = q[t, h, d] * t6
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    total_3 = tl.sum(tl.where(d_mask_2, q_2 * k_2, 0.0), 1, keep_dims=True)
+    total_3 = kl.laid_out_as(total_3, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_2_first = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first_2 + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+        chunk_query_3_first = (
+            chunk_query_3_ptr + (cu // tile_t + b + chunk) * chunk_query_3_stride_0 + h * chunk_query_3_stride_1
+            + 0 * chunk_query_3_stride_2 + first_2 * chunk_query_3_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_3_first, chunk_query_3_stride_2, query)
+        chunk_key_2_first = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first_2 * chunk_key_2_stride_3
+        )
+        g_exp = tl.exp(g.to(tl.float32))
+        vector = tl.where(t_mask & d_mask, k.to(tl.float32) * g_exp, 0.0)
+        key = (vector * to_end).to(T)
+        hopper.store_tile(chunk_key_2_first, chunk_key_2_stride_2, key)
+        chunk_key_3_first = (
+            chunk_key_3_ptr + (cu // tile_t + b + chunk) * chunk_key_3_stride_0 + h * chunk_key_3_stride_1
+            + 0 * chunk_key_3_stride_2 + first_2 * chunk_key_3_stride_3
+        )
+        q = keys_slot[2].load(LAYOUT)
+        vector_2 = tl.where(t_mask & d_mask, q.to(tl.float32) * g_exp, 0.0)
+        key = (vector_2 * to_end).to(T)
+        hopper.store_tile(chunk_key_3_first, chunk_key_3_stride_2, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(k, vector_2, late, early, logs, size, 1, True, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc, q_desc), (k_at, g_at, q_at))
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let t6 = t5 if normalise else 1.0
+    t6 = t5 if normalise else 1.0
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scalar = tl.where(t_mask, scale * t6 * t3 * total_3 * beta * t3 * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, scale * t6, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t6, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total_3, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, beta, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_scores_2_first = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, True).to(T)
+    hopper.store_tile(chunk_scores_2_first, chunk_scores_2_stride_2, scores_2)
+    chunk_scores_3_first = (
+        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+    )
+    coupling = kl.only_seen(scores, 1, True)
+    scores = coupling.to(T)
+    hopper.store_tile(chunk_scores_3_first, chunk_scores_3_stride_2, scores)
+    chunk_inverse_2_first = (
+        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0) * coupling
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_2_first, chunk_inverse_2_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
 @gluon.jit(do_not_specialize=["N"])
 def kimi_delta_attention_backward_ds_chunked_hopper_chunks(
     do_ptr, dlast_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, dchange_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr,
@@ -2510,9 +2884,9 @@ def kimi_delta_attention_backward_checkpointed_chunks_chunks(
         # dbeta[t, h] = sum(e: dchange * t4)
         tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
     tl.store(readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1, total_7, t_mask)
-    probe += tl.sum(tl.where(t_mask, total_7, 0.0), 1, keep_dims=True)
+    probe += tl.where(t_mask, total_7, 0.0)
     tl.store(readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1, total_8, t_mask)
-    probe += tl.sum(tl.where(t_mask, total_8, 0.0), 1, keep_dims=True)
+    probe += tl.where(t_mask, total_8, 0.0)
     is_redone_3_index = cu // tile_t + b + chunk
 
     # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
@@ -2617,22 +2991,22 @@ def kimi_delta_attention_backward_checkpointed_chunks_chunks_2(
     t_2 = cu + steps
     t_mask_2 = steps < cu_next - cu
     d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
-    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d_mask_3 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
 
     # let key = k[t, h, d] * t3
     k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
-    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_3).to(tl.float32)
 
     # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    total_2 = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(d_mask_3, k_2 * k_2, 0.0), 1, keep_dims=True)
     total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
 
     # let query = q[t, h, d] * t6
     q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
-    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_3).to(tl.float32)
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    total_3 = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total_3 = tl.sum(tl.where(d_mask_3, q_2 * q_2, 0.0), 1, keep_dims=True)
     total_3 = kl.laid_out_as(total_3, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
     dchange = values_slot[2].load(LAYOUT)
     t4 = values_slot[0].load(LAYOUT)
@@ -2784,33 +3158,43 @@ def kimi_delta_attention_backward_checkpointed_chunks_chunks_2(
                 across_term = across_3 * (k * scale_2) + across * (vector * scale_3) + across_2 * (vector_2 * scale_4)
                 product = kl.add_around(product, across_term, half)
                 half *= 2
-        product *= tl.exp2(logs * -1)
-        q = keys_slot[2].load(LAYOUT)
-        k = keys_slot[1].load(LAYOUT)
         if HAS_DG:
-            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
-            product_plus_read = product + read * (scale * t6) * q.to(tl.float32)
+            d = first_2 + hopper.lanes(BLOCK_D_2, 1, BY_ROWS, INT)
+            dg_ptrs = dg_ptr + t_2 * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+            product_2 = product * tl.exp2(logs * -1)
+            q = keys_slot[2].load(LAYOUT)
+            product_plus_read = product_2 + read * (scale * t6) * q.to(tl.float32)
+            k = keys_slot[1].load(LAYOUT)
             product_plus_read += read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
             g_exp = tl.exp(g.to(tl.float32))
-            tl.store(dg_ptrs, product_plus_read * g_exp, t_mask & d_mask)
+            d_mask_2 = d < D
+
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            tl.store(dg_ptrs, gl.convert_layout(product_plus_read * g_exp, BY_ROWS), t_mask_2 & d_mask_2)
         if HAS_DG:
-            product_plus_read = product + read * (scale * t6) * q.to(tl.float32)
+            product_2 = product * tl.exp2(logs * -1)
+            q = keys_slot[2].load(LAYOUT)
+            product_plus_read = product_2 + read * (scale * t6) * q.to(tl.float32)
+            k = keys_slot[1].load(LAYOUT)
             product_plus_read += read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
             probe += tl.sum(tl.where(t_mask & d_mask, product_plus_read, 0.0), 1, keep_dims=True)
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, BY_ROWS, INT)
+        t9_2_ptrs = t9_2_ptr + t_2 * t9_2_stride_0 + h * t9_2_stride_1 + d * t9_2_stride_2
+        g_exp = tl.exp(g.to(tl.float32))
+        k = keys_slot[1].load(LAYOUT)
 
         # let t9 = sum(e: do[t, h, e] * s[b, t, h, d, e])
-        g_exp = tl.exp(g.to(tl.float32))
         t9 = read * g_exp + total_5 * (t3 * beta) * k.to(tl.float32)
-        t9_2_ptrs = t9_2_ptr + t * t9_2_stride_0 + h * t9_2_stride_1 + d * t9_2_stride_2
-        tl.store(t9_2_ptrs, t9.to(T_OR_F32), t_mask & d_mask)
+        d_mask_2 = d < D
+        tl.store(t9_2_ptrs, gl.convert_layout(t9.to(T_OR_F32), BY_ROWS), t_mask_2 & d_mask_2)
         probe += tl.sum(tl.where(t_mask & d_mask, t9, 0.0), 1, keep_dims=True)
+        dkey_2_ptrs = dkey_2_ptr + t_2 * dkey_2_stride_0 + h * dkey_2_stride_1 + d * dkey_2_stride_2
+        q = keys_slot[2].load(LAYOUT)
 
         # let dkey = sum(e: t11)
         dkey = read_3 * beta + total_6 * (scale * t6 * beta) * q.to(tl.float32)
         dkey += read_2 * (beta * -1.0) * g_exp
-        dkey_2_ptrs = dkey_2_ptr + t * dkey_2_stride_0 + h * dkey_2_stride_1 + d * dkey_2_stride_2
-        tl.store(dkey_2_ptrs, dkey.to(T_OR_F32), t_mask & d_mask)
+        tl.store(dkey_2_ptrs, gl.convert_layout(dkey.to(T_OR_F32), BY_ROWS), t_mask_2 & d_mask_2)
         probe += tl.sum(tl.where(t_mask & d_mask, dkey, 0.0), 1, keep_dims=True)
 
         # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
@@ -2842,9 +3226,9 @@ def kimi_delta_attention_backward_checkpointed_chunks_chunks_2(
         # dbeta[t, h] = sum(e: dchange * t4)
         tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
     tl.store(readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1, total_7, t_mask)
-    probe += tl.sum(tl.where(t_mask, total_7, 0.0), 1, keep_dims=True)
+    probe += tl.where(t_mask, total_7, 0.0)
     tl.store(readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1, total_8, t_mask)
-    probe += tl.sum(tl.where(t_mask, total_8, 0.0), 1, keep_dims=True)
+    probe += tl.where(t_mask, total_8, 0.0)
     is_redone_3_index = cu // tile_t + b + chunk
 
     # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
@@ -3151,9 +3535,9 @@ def kimi_delta_attention_backward_dq_tokens_row(
     readout_4_stride_0, readout_4_stride_1,
     h_tiles, H, D, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DK: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -3167,11 +3551,14 @@ def kimi_delta_attention_backward_dq_tokens_row(
     d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     t9_2_ptrs = t9_2_ptr + kl.multiple_of(t * t9_2_stride_0 + h * t9_2_stride_1, ALIGN) + d * t9_2_stride_2
@@ -3236,10 +3623,10 @@ def kimi_delta_attention_backward_dq_tokens(
     dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
     readout_4_stride_0, readout_4_stride_1,
     h_tiles, H, D, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, BLOCK_D: tl.constexpr,
+    PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -3250,13 +3637,16 @@ def kimi_delta_attention_backward_dq_tokens(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
     if OVERLAP == "prefetch":
-        q_offset = t * q_stride_0 + h * q_stride_1
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_offset = t * k_stride_0 + h * k_stride_1
-        k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            q_offset = t * q_stride_0 + h * q_stride_1
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            k_offset = t * k_stride_0 + h * k_stride_1
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
@@ -3351,6 +3741,143 @@ def kimi_delta_attention_backward_dq_tokens(
                 dk = dkey_2
             dk_out = tl.where(t < cu, dk, 0.0).to(T)
             kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_dq_segments_segments(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    b_tiles, H, D, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < H
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DQ:
+                    # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    dq_mask = t_mask & h_mask & d_mask & b_mask
+                    tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+                if HAS_DK:
+                    # dk[t, h, d] = dkey * t3 + t12
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    dk_mask = t_mask & h_mask & d_mask & b_mask
+                    tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            t9_2_ptrs = t9_2_ptr + kl.multiple_of(t * t9_2_stride_0 + h * t9_2_stride_1, ALIGN) + d_2 * t9_2_stride_2
+            t9_2 = tl.load(t9_2_ptrs, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+            readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
+            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & b_mask)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_mask_2 = t_mask & h_mask & d_mask_2 & b_mask
+            q_2 = tl.load(q_ptrs_2, q_mask_2, eviction_policy=EVICT).to(tl.float32)
+            dkey_2_ptrs = (
+                dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ALIGN) + d_2 * dkey_2_stride_2
+            )
+            dkey_2 = tl.load(dkey_2_ptrs, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+            readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
+            readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask & b_mask)
+
+            # let key = k[t, h, d] * t3
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_mask_2 = t_mask & h_mask & d_mask_2 & b_mask
+            k_2 = tl.load(k_ptrs_2, k_mask_2, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+                q_mask = t_mask & h_mask & d_mask & b_mask
+                q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+                k_mask = t_mask & h_mask & d_mask & b_mask
+                k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + k * k, total_acc_2)
+            total = tl.sum(total_acc, 2, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+
+            # let dquery = t9 * scale
+            dquery = t9_2 * scale
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            t5 = tl.rsqrt(total + 1e-06)
+
+            # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+            t10 = 0.5 * (readout_3 * scale) * t5 * t5 * t5 * (2.0 * q_2)
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            t2 = tl.rsqrt(total_2 + 1e-06)
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = (dquery * t5 if normalise else dquery) + -t10
+                dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k_2))
+                dk_out = tl.where(b < B, dk if normalise else dkey_2, 0.0).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -3478,7 +4005,7 @@ def kimi_delta_attention_backward_dq_looped(
     readout_4_stride_0, readout_4_stride_1,
     t_part_tiles, b_tiles, H, D, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
     T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dq, dk."""
@@ -3498,7 +4025,7 @@ def kimi_delta_attention_backward_dq_looped(
         cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
             d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -3523,7 +4050,7 @@ def kimi_delta_attention_backward_dq_looped(
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -3638,9 +4165,9 @@ def kimi_delta_attention_backward_s_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3686,9 +4213,9 @@ def kimi_delta_attention_backward_s_loop(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3703,9 +4230,9 @@ def kimi_delta_attention_backward_s_loop(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3719,9 +4246,9 @@ def kimi_delta_attention_backward_s_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3730,6 +4257,251 @@ def kimi_delta_attention_backward_s_loop(
         )
         tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask & s_checkpoints_index_test)
         s = s_next
+
+
+@gluon.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_s_loop_hopper(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
+    e_tiles, h_tiles, E, D, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    EVEN_E: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    normalise: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    s_checkpoints."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_E, 0, LANES, WARPS)
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = (e < E) | EVEN_E
+    d = hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = (d < D) | EVEN_D
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_E), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = (d_2 < D) | EVEN_D
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    g_ptrs_2 = g_ptr + t_3 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+    g_ahead = tl.load(g_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = (e_2 < E) | EVEN_E
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    beta_ahead = tl.load(beta_ptr + t_3 * beta_stride_0 + h * beta_stride_1, t_mask_2, other=0.0)
+    v_ptrs_2 = v_ptr + t_3 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+    v_ahead = tl.load(v_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    s_checkpoints_offset = d * s_checkpoints_stride_2
+    s_checkpoints_offset_2 = e * s_checkpoints_stride_3
+    for chunk in range(0, tiles):
+        vector_steps = hopper.share_steps(tl.exp(g_ahead), BLOCK_T)
+        k = k_ahead.to(tl.float32)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        total_2 = tl.sum(tl.where(d_mask_2, k * k, 0.0), 1, keep_dims=True)
+        t2 = tl.rsqrt(total_2 + 1e-06)
+
+        # let key = k[t, h, d] * t3
+        key_2 = k * t2 if normalise else k
+        key_steps = hopper.share_steps(key_2, BLOCK_T)
+        beta_2 = beta_ahead.to(tl.float32)
+        beta_steps = hopper.share_steps(beta_2, BLOCK_T)
+        v_2 = v_ahead.to(tl.float32)
+        v_steps = hopper.share_steps(v_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        g_ptrs = g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+        g_ahead = tl.load(g_ptrs, t_mask & d_mask_2, other=0.0)
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        beta_ahead = tl.load(beta_ptr + t_2 * beta_stride_0 + h * beta_stride_1, t_mask, other=0.0)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e_2 * v_stride_2
+        v_ahead = tl.load(v_ptrs, t_mask & e_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                beta = hopper.load_step(beta_steps, at, 1, LAYOUT)
+                v = hopper.load_step(v_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, at, 0, LAYOUT)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+                t4 = v - total
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                t = tl.cast(first + at, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                beta = hopper.load_step(beta_steps, step, 1, LAYOUT)
+                v = hopper.load_step(v_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = vector * s
+                key = hopper.load_step(key_steps, step, 0, LAYOUT)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+                t4 = v - total
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                t = tl.cast(first + step, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & e_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -3742,7 +4514,7 @@ def kimi_delta_attention_backward_s_stepwise(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_copies_2_stride_0, s_copies_2_stride_1, s_copies_2_stride_2, s_copies_2_stride_3, s_copies_2_stride_4,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
-    e_tiles, h_tiles, D, N, B,
+    e_tiles, h_tiles, D, E, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in scratch. Writes s_copies_2, s_checkpoints."""
@@ -3778,9 +4550,9 @@ def kimi_delta_attention_backward_s_stepwise(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3876,9 +4648,9 @@ def kimi_delta_attention_backward_s_stepwise(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3889,9 +4661,9 @@ def kimi_delta_attention_backward_s_stepwise(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3903,9 +4675,9 @@ def kimi_delta_attention_backward_s_stepwise(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4012,9 +4784,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
     chunk_length = (
         tl.cast(1, INT)
         << tl.where(
-            N >> 11 >= B + 1 - 1, 6,
+            (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
             tl.where(
-                N >> 9 >= B + 1 - 1, 5,
+                (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                 tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
             )
         )
@@ -4024,9 +4796,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -4043,9 +4815,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
         s_checkpoints_index = (
             first - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -4060,9 +4832,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4115,9 +4887,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -4135,9 +4907,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4172,9 +4944,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -4189,9 +4961,9 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (E >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (E >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -4280,8 +5052,8 @@ def kimi_delta_attention_backward_dg_tokens_row_flat(
     readout_stride_0, readout_stride_1, readout_stride_2,
     B, N,
     INT: tl.constexpr, BLOCK_T_H_D: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    T_H_D_SECTORS: tl.constexpr, H: tl.constexpr, D: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H_D: tl.constexpr,
-    PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
+    want_dg: tl.constexpr, T_H_D_SECTORS: tl.constexpr, H: tl.constexpr, D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_T_H_D: tl.constexpr, PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dg."""
@@ -4289,10 +5061,12 @@ def kimi_delta_attention_backward_dg_tokens_row_flat(
     t_h_d = pid_t_h_d * BLOCK_T_H_D + tl.arange(0, BLOCK_T_H_D).to(INT)
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h_d == 0)
-            t_h_d_sector = pid_t_h_d * BLOCK_T_H_D + tl.arange(0, T_H_D_SECTORS).to(INT) * 16
-            g_mask = t_h_d_sector < kl.multiple_of(N * H * D, ALIGN)
-            kl.prefetch(g_ptr + t_h_d_sector * g_stride_2, g_mask)
+            if want_dg:
+                kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h_d == 0)
+            if want_dg:
+                t_h_d_sector = pid_t_h_d * BLOCK_T_H_D + tl.arange(0, T_H_D_SECTORS).to(INT) * 16
+                g_mask = t_h_d_sector < kl.multiple_of(N * H * D, ALIGN)
+                kl.prefetch(g_ptr + t_h_d_sector * g_stride_2, g_mask)
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     t_h_d_test = (t_h_d < kl.multiple_of(N * H * D, ALIGN)) | EVEN_T_H_D
@@ -4322,9 +5096,10 @@ def kimi_delta_attention_backward_dg_tokens_row_flat_2(
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
     h_tiles, H, D, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dbeta, dq, dk."""
@@ -4339,11 +5114,14 @@ def kimi_delta_attention_backward_dg_tokens_row_flat_2(
     d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
@@ -4412,10 +5190,11 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     t9_stride_0, t9_stride_1, t9_stride_2,
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
     h_tiles, H, D, N, B,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr,
+    normalise: tl.constexpr, ALIGN: tl.constexpr, D_SECTORS: tl.constexpr, want_dk: tl.constexpr, BLOCK_D: tl.constexpr,
+    PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr,
+    U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dbeta, dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -4427,13 +5206,16 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     h_mask = h < H
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        q_offset = t * q_stride_0 + h * q_stride_1
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_offset = t * k_stride_0 + h * k_stride_1
-        k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dq and normalise:
+            q_offset = t * q_stride_0 + h * q_stride_1
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+            kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        if want_dk and normalise:
+            k_offset = t * k_stride_0 + h * k_stride_1
+            d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+            kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
@@ -4554,8 +5336,8 @@ def kimi_delta_attention_backward_dg_tokens_row(
     readout_stride_0, readout_stride_1, readout_stride_2,
     d_tiles, h_tiles, H, D, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
-    PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
+    want_dg: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dg."""
     pid = tl.program_id(0).to(INT)
@@ -4568,11 +5350,13 @@ def kimi_delta_attention_backward_dg_tokens_row(
     pid_d = pid % d_tiles
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
-            g_offset = t * g_stride_0 + h * g_stride_1
-            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-            g_ptrs = g_ptr + kl.multiple_of(g_offset, ALIGN) + d_sector * g_stride_2
-            kl.prefetch(g_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+            if want_dg:
+                kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
+            if want_dg:
+                g_offset = t * g_stride_0 + h * g_stride_1
+                d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+                g_ptrs = g_ptr + kl.multiple_of(g_offset, ALIGN) + d_sector * g_stride_2
+                kl.prefetch(g_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     d_shift = t * readout_stride_0 + h * readout_stride_1
@@ -4599,6 +5383,192 @@ def kimi_delta_attention_backward_dg_tokens_row(
         )
         dg = tl.where(t < cu, readout * tl.exp(g), 0.0)
         kl.store_row(dg_ptrs, dg, t_mask & h_mask, d_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_dg_segments_segments(
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, t9_ptr, dkey_ptr, readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    t9_stride_0, t9_stride_1, t9_stride_2,
+    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    readout_2_stride_0, readout_2_stride_1,
+    b_tiles, H, D, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dg, dbeta, dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < H
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
+                    tl.store(
+                        dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask & b_mask,
+                        eviction_policy=EVICT_STORES
+                    )
+                if HAS_DQ:
+                    # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    dq_mask = t_mask & h_mask & d_mask & b_mask
+                    tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+                if HAS_DK:
+                    # dk[t, h, d] = dkey * t3 + t12
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    dk_mask = t_mask & h_mask & d_mask & b_mask
+                    tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t4)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(
+                    dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN)
+                + d_2 * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask_2 & b_mask)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d_2 * g_stride_2
+            g = tl.load(g_ptrs, t_mask & h_mask & d_mask_2 & b_mask)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+            t9_ptrs_2 = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d_2 * t9_stride_2
+            t9_2 = tl.load(t9_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask)
+
+            # let key = k[t, h, d] * t3
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+            dkey_ptrs_2 = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d_2 * dkey_stride_2
+            dkey_2 = tl.load(dkey_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B), tl.float32)
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+                t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
+                t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask & b_mask)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+                dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
+                dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask & b_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+
+                # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+                total_acc = tl.where(d_mask, total_acc + t9 * q, total_acc)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + q * q, total_acc_2)
+
+                # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+                total_acc_3 = tl.where(d_mask, total_acc_3 + dkey * k, total_acc_3)
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
+            total = tl.sum(total_acc, 2, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
+            total_4 = tl.sum(total_acc_4, 2, keep_dims=True)
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            t5 = tl.rsqrt(total_2 + 1e-06)
+
+            # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+            t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q_2)
+
+            # let dquery = t9 * scale
+            dquery = t9_2 * scale
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            t2 = tl.rsqrt(total_4 + 1e-06)
+
+            # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+            t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k_2)) if normalise else 0.0
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d_2 * dg_stride_2
+                dg = tl.where(b < B, readout * tl.exp(g), 0.0)
+                tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = dquery * t5 if normalise else dquery
+                dq_out = tl.where(b < B, (-t10 if normalise else 0.0) + dq, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk_out = tl.where(b < B, t12 + (dkey_2 * t2 if normalise else dkey_2), 0.0).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t4)
+            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+            dbeta_out = tl.where(b < B, readout_2, 0.0).to(U)
+            tl.store(dbeta_ptrs, dbeta_out, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -4708,7 +5678,7 @@ def kimi_delta_attention_backward_dg_split_2(
                 # dbeta[t, h] = sum(e: dchange * t4)
                 dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
                 tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
             d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -4742,7 +5712,7 @@ def kimi_delta_attention_backward_dg_split_2(
             # dbeta[t, h] = sum(e: dchange * t4)
             dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
             tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -4980,7 +5950,7 @@ def kimi_delta_attention_backward_dg_looped(
     readout_2_stride_0, readout_2_stride_1,
     t_part_tiles, b_tiles, H, D, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr,
     U: tl.constexpr, normalise: tl.constexpr,
 ):
@@ -5001,7 +5971,7 @@ def kimi_delta_attention_backward_dg_looped(
         cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
             d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -5037,7 +6007,7 @@ def kimi_delta_attention_backward_dg_looped(
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -6214,6 +7184,308 @@ def kimi_delta_attention_backward_dk_tokens(
         tl.store(dbeta_ptrs, tl.where(t < cu, total_5, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_dk_segments_segments(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
+    dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    b_tiles, H, D, E, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr, ALIGN: tl.constexpr, EVEN_B: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, normalise: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dk, dg, dbeta."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None, None]
+    h_mask = h < H
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for d_start in range(0, D, BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None, None]
+            d_mask = d < D
+            for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+                t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DK:
+                    # dk[t, h, d] = dkey * t3 + t12
+                    dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
+                    dk_mask = t_mask & h_mask & d_mask & b_mask
+                    tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                    tl.store(
+                        dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask & b_mask,
+                        eviction_policy=EVICT_STORES
+                    )
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t4)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(
+                    dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    readout_5_offset = h * readout_5_stride_1
+    dchange_2_offset = h * dchange_2_stride_1
+    for d_start_2 in range(0, D, BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None, None]
+        d_mask_2 = d_2 < D
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+
+            # let key = k[t, h, d] * t3
+            k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+
+            # let change = beta[t, h] * t4
+            beta_ptrs = beta_ptr + t * beta_stride_0 + h * beta_stride_1
+            beta = tl.load(beta_ptrs, t_mask & h_mask & b_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            g_ptrs_2 = g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2
+            g_2 = tl.load(g_ptrs_2, t_mask & h_mask & d_mask_2 & b_mask)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, 1), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, 1), tl.float32)
+            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None, None]
+                d_mask = d < D
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + q * q, total_acc_2)
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, 1), tl.float32)
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            ds_steps_offset = t * ds_steps_stride_0 + h * ds_steps_stride_1
+            s_steps_offset = t * s_steps_stride_0 + h * s_steps_stride_1
+            t5 = tl.rsqrt(total_2 + 1e-06)
+            for d_start in range(0, D, BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None, None]
+                d_mask = d < D
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+                total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask & b_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g_ptrs = g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2
+                g = tl.load(g_ptrs, t_mask & h_mask & d_mask & b_mask)
+
+                # let query = q[t, h, d] * t6
+                query = q * t5 if normalise else q
+                for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                    e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                    e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                    ds_steps_ptrs = (
+                        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                        + e * ds_steps_stride_3
+                    )
+                    ds_steps = tl.load(ds_steps_ptrs, t_mask & h_mask & d_mask & b_mask & e_mask)
+
+                    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+                    do = tl.load(do_ptrs, t_mask & h_mask & b_mask & e_mask).to(tl.float32)
+
+                    # let t4 = v[t, h, e] - sum(d: key * old)
+                    v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
+                    v = tl.load(v_ptrs, t_mask & h_mask & b_mask & e_mask).to(tl.float32)
+                    readout_5_ptrs = (
+                        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                        + e * readout_5_stride_2
+                    )
+                    readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & b_mask & e_mask)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                        + e * dchange_2_stride_2
+                    )
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & b_mask & e_mask)
+                    s_steps_ptrs = (
+                        s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
+                        + e * s_steps_stride_3
+                    )
+                    s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask & b_mask & e_mask)
+
+                    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    t7 = ds_steps + do * scale * query
+
+                    # let t4 = v[t, h, e] - sum(d: key * old)
+                    t4 = v - readout_5
+                    total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
+                total = tl.sum(total_acc, 4, keep_dims=True)
+
+                # let dkey = sum(e: t11)
+                dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+
+                # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+                total_acc_2 = tl.where(d_mask, total_acc_2 + dkey * k, total_acc_2)
+            total = tl.sum(total_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, BLOCK_B, BLOCK_E), tl.float32)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+            q = tl.load(q_ptrs, t_mask & h_mask & d_mask_2 & b_mask).to(tl.float32)
+            query = q * t5 if normalise else q
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            t2 = tl.rsqrt(total_3 + 1e-06)
+
+            # let key = k[t, h, d] * t3
+            key = k_2 * t2 if normalise else k_2
+            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                ds_steps_ptrs = (
+                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d_2 * ds_steps_stride_2, ALIGN)
+                    + e * ds_steps_stride_3
+                )
+                ds_steps = tl.load(ds_steps_ptrs, t_mask & h_mask & d_mask_2 & b_mask & e_mask)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+                do = tl.load(do_ptrs, t_mask & h_mask & b_mask & e_mask).to(tl.float32)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
+                v = tl.load(v_ptrs, t_mask & h_mask & b_mask & e_mask).to(tl.float32)
+                readout_5_ptrs = (
+                    readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                    + e * readout_5_stride_2
+                )
+                readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & b_mask & e_mask)
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                    + e * dchange_2_stride_2
+                )
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & b_mask & e_mask)
+                s_steps_ptrs = (
+                    s_steps_ptr + kl.multiple_of(s_steps_offset + d_2 * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+                )
+                s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask_2 & b_mask & e_mask)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t7 = ds_steps + do * scale * query
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                t4 = v - readout_5
+                total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g_2) * s_steps), total_acc)
+
+                # let t8 = dchange * beta[t, h]
+                t8 = dchange_2 * beta
+
+                # let dold = t7 - t8 * key
+                dold = t7 - t8 * key
+
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                total_acc_2 = tl.where(e_mask, total_acc_2 + dold * s_steps, total_acc_2)
+            total_2 = tl.sum(total_acc, 4, keep_dims=True)
+            total_3 = tl.sum(total_acc_2, 4, keep_dims=True)
+
+            # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+            t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k_2)) if normalise else 0.0
+
+            # let dkey = sum(e: t11)
+            dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total_2 * beta, 0.0)
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d_2 * dk_stride_2
+                dk_out = tl.where(b < B, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d_2 * dg_stride_2
+                dg = tl.where(b < B, total_3 * tl.exp(g_2), 0.0)
+                tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask_2 & b_mask, eviction_policy=EVICT_STORES)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_H, 1, BLOCK_B, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                + e * dchange_2_stride_2
+            )
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & b_mask & e_mask)
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
+            v_mask = t_mask & h_mask & b_mask & e_mask
+            v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                + e * readout_5_stride_2
+            )
+            readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & b_mask & e_mask)
+            t4 = v - readout_5
+
+            # dbeta[t, h] = sum(e: dchange * t4)
+            total_acc = tl.where(e_mask, total_acc + dchange_2 * t4, total_acc)
+        total = tl.sum(total_acc, 4, keep_dims=True)
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t4)
+            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+            tl.store(
+                dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES
+            )
+
+
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
 def kimi_delta_attention_backward_dk_row(
     do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
@@ -6400,8 +7672,8 @@ def kimi_delta_attention_backward_dk_looped(
     dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     t_part_tiles, b_tiles, H, D, E, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
     HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     normalise: tl.constexpr, EVICT: tl.constexpr,
 ):
@@ -6422,7 +7694,7 @@ def kimi_delta_attention_backward_dk_looped(
         cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
-        for d_start in range(0, D, BLOCK_D):
+        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
             d_mask = d < D
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -6454,7 +7726,7 @@ def kimi_delta_attention_backward_dk_looped(
     t_first = cu + t_part * BLOCK_T
     readout_5_offset = h * readout_5_stride_1
     dchange_2_offset = h * dchange_2_stride_1
-    for d_start_2 in range(0, D, BLOCK_D):
+    for d_start_2 in tl.range(0, D, BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
         d_mask_2 = d_2 < D
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -6673,4 +7945,4 @@ def kimi_delta_attention_backward_dk_looped(
             tl.store(dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="8404edf78fe6")
+KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="25473b602c6e")

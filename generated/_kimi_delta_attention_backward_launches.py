@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention_backward",
-    digest="8404edf78fe6",
+    digest="25473b602c6e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -47,8 +47,8 @@ DESCRIPTION = runtime.Description(
             "N + B + N + N",
             "abs(B + 1 - 1)",
             (
-                "abs((1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
+                "abs((1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
             "abs(B + 1)",
@@ -57,7 +57,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="4c05ccfdecd6",
+            digest="6997e91a91fa",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256"
                 " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
@@ -69,7 +69,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64), gpu.shared_bytes //"
                         " (2 * (3 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
                     ),
                 ),
@@ -77,33 +77,34 @@ DESCRIPTION = runtime.Description(
                     "variant_1",
                     ("chunked", "chunked_staged", "chunked_hopper"),
                     (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                         " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                     ),
                     alternatives=(
                         (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
                             " and D % 8 == 0 and aligned.v and stride1.v == 1"
                             " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
                             " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
@@ -112,10 +113,10 @@ DESCRIPTION = runtime.Description(
                             " and stride2.t4 * bytes.t4 % 16 == 0"
                             " and (span.t4 + 256 * stride3.t4) * bytes.t4 < 17179869184"
                             " and (span.t4 * bytes.t4 >= 262144 or gpu.capability <= 90)"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
@@ -151,7 +152,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
                         " if config.variant_1 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
-                        " if config.variant_1 == 'chunked_staged' else 2"
+                        " if config.variant_1 == 'chunked_staged' else 4"
                     ),
                     group="_1",
                 ),
@@ -174,36 +175,56 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
+                        " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0"
+                        " and H > 0 and D > 0 and aligned.k and stride1.k == 1"
+                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g"
+                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                        " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
+                        " config.warps_1 * 4, 1) >= 1 else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "variant_2",
                     ("chunked", "chunked_staged", "chunked_hopper"),
                     (
-                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                        " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                         " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                     ),
                     alternatives=(
                         (
-                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
-                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
                         (
                             "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
-                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0"
                             " and D % 8 == 0 and aligned.do and stride1.do == 1"
                             " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
                             " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
@@ -216,10 +237,10 @@ DESCRIPTION = runtime.Description(
                             " and stride2.dchange * bytes.dchange % 16 == 0"
                             " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
                             " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
-                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8"
                             " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
-                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " and max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8 else 'chunked'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
                             " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
                         ),
@@ -255,7 +276,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
                         " if config.variant_2 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
-                        " if config.variant_2 == 'chunked_staged' else 2"
+                        " if config.variant_2 == 'chunked_staged' else 4"
                     ),
                     group="_2",
                 ),
@@ -275,6 +296,28 @@ DESCRIPTION = runtime.Description(
                         " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
                         " bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t *"
                         " bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "loads_2",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
+                        " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0"
+                        " and H > 0 and D > 0 and aligned.k and stride1.k == 1"
+                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g"
+                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                        " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
+                        " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1 else 'pointers'"
                     ),
                     group="_2",
                 ),
@@ -326,7 +369,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "variant_3",
-                    ("tokens_row", "tokens", "row", "looped"),
+                    ("tokens_row", "tokens", "segments", "row", "looped"),
                     "'tokens_row' if next_power_of_2(D) <= 16384 else 'tokens'",
                     alternatives=(
                         (
@@ -334,6 +377,29 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(D) <= 16384 else 'tokens'"
                         ),
                         "'tokens'",
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row'"
+                            " if next_power_of_2(D) <= 16384 else 'tokens'"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.b_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_3 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+                            " if config.variant_3 == 'segments' else 1"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -342,24 +408,60 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_3 == 'tokens_row' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_3 == 'tokens'"
+                        " else fit(D, min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                        " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                        " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                        " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                        " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
+                        " else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, 8192 if D > 8192 else"
+                            " min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_3 == 'tokens_row' else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -369,7 +471,19 @@ DESCRIPTION = runtime.Description(
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3))"
+                            " else min(gpu.tile // 2 // tile.b_3, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_3) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_3)) else gpu.tile // 2 // tile.b_3)"
+                            " if config.variant_3 == 'segments' else 1 if config.variant_3 == 'row'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -384,8 +498,11 @@ DESCRIPTION = runtime.Description(
                         "fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
                         " if config.variant_3 == 'tokens_row'"
                         " else fit(H, min(2 * gpu.tile // tile.d_3, H * N // (2 * gpu.sms)))"
-                        " if config.variant_3 == 'tokens' else fit(H, 2 * gpu.tile // next_power_of_2(D))"
-                        " if config.variant_3 == 'row' else fit(H, 2 * gpu.tile // tile.d_3)"
+                        " if config.variant_3 == 'tokens'"
+                        " else fit(H, min(gpu.tile // 2 // (tile.d_3 * tile.b_3), H * cdiv(B + 1, tile.b_3) //"
+                        " (2 * gpu.sms))) if config.variant_3 == 'segments'"
+                        " else fit(H, 2 * gpu.tile // next_power_of_2(D)) if config.variant_3 == 'row'"
+                        " else fit(H, 2 * gpu.tile // tile.d_3)"
                     ),
                     alternatives=(
                         (
@@ -393,6 +510,8 @@ DESCRIPTION = runtime.Description(
                             " gpu.tile // 2 // next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
                             " else fit(H, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3, H * N //"
                             " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                            " else fit(H, 4 * min(gpu.tile // 2 // (tile.d_3 * tile.b_3), H * cdiv(B + 1, tile.b_3) //"
+                            " (2 * gpu.sms))) if config.variant_3 == 'segments'"
                             " else fit(H, min(2 * gpu.tile // next_power_of_2(D), gpu.tile // 2 //"
                             " next_power_of_2(D))) if config.variant_3 == 'row'"
                             " else fit(H, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
@@ -408,9 +527,11 @@ DESCRIPTION = runtime.Description(
                         " (tile.h_3 * next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.h_3 * tile.d_3), N * cdiv(H, tile.h_3) //"
                         " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_3 * next_power_of_2(D)))"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_3 * tile.d_3 * tile.b_3))"
+                        " if config.variant_3 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_3 * next_power_of_2(D)))"
                         " if config.variant_3 == 'row' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_3 * tile.d_3))"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_3 * tile.d_3))"
                     ),
                     alternatives=(
                         (
@@ -420,10 +541,100 @@ DESCRIPTION = runtime.Description(
                             " else fit(N, min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 //"
                             " (tile.h_3 * tile.d_3), N * cdiv(H, tile.h_3) // (2 * gpu.sms)))"
                             " if config.variant_3 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_3 * next_power_of_2(D)),"
-                            " gpu.tile // 2 // (tile.h_3 * next_power_of_2(D)))) if config.variant_3 == 'row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 //"
-                            " (tile.h_3 * tile.d_3)))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_3 * tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_3 * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.h_3 * next_power_of_2(D)))) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 // (tile.h_3 * tile.d_3)))"
+                        ),
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_3 * next_power_of_2(D)))"
+                            " if min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_3 * next_power_of_2(D)) > 1"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_3 * next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.h_3 * tile.d_3), N * cdiv(H, tile.h_3) // (2 * gpu.sms)))"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_3 * tile.d_3 * tile.b_3)))"
+                            " if config.variant_3 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_3 * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.h_3 * next_power_of_2(D)))) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 // (tile.h_3 * tile.d_3)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "cache_3",
+                    ("default", "stream", "bypass"),
+                    (
+                        "('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
+                        " float(min(H * D * N, N * H * D) * bytes_of(T)) <= rate.l2_bytes else 'default')"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_3 else 'default')"
+                        " if config.variant_3 == 'tokens' else 'default'"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "split.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens' else 1"
+                        " if config.variant_3 == 'segments'"
+                        " else fit(cdiv(N, tile.t_3), max((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(H, tile.h_3) * (B + 1), 1), 1)) if config.variant_3 == 'row'"
+                        " else fit(cdiv(N, tile.t_3), max(4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens' else 1"
+                            " if config.variant_3 == 'segments'"
+                            " else fit(cdiv(N, tile.t_3), 4 *"
+                            " max((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(H, tile.h_3) * (B + 1), 1), 1)) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, tile.t_3), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1), 1))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "warps_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                        " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                        " else (fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
+                        " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4))))"
+                        " if config.variant_3 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_3 // 512,"
+                        " min(launch.elements_segments_3 // 128, 4))) if config.variant_3 == 'segments'"
+                        " else (fit(32, launch.elements_row_3 // 1024) if gpu.tile < launch.elements_row_3"
+                        " else fit(16, max(launch.elements_row_3 // 512, min(launch.elements_row_3 // 128, 4))))"
+                        " if config.variant_3 == 'row' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "(fit(32, launch.elements_tokens_row_3 // 1024)"
+                            " if gpu.tile // 2 >= launch.elements_tokens_row_3"
+                            " else fit(16, max(launch.elements_tokens_row_3 // 512,"
+                            " min(launch.elements_tokens_row_3 // 128, 4)))) if config.variant_3 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_3 // 1024) if config.variant_3 == 'tokens'"
+                            " else fit(16, max(launch.elements_segments_3 // 512,"
+                            " min(launch.elements_segments_3 // 128, 4))) if config.variant_3 == 'segments'"
+                            " else fit(32, launch.elements_row_3 // 1024) if config.variant_3 == 'row'"
+                            " else fit(32, launch.elements_looped_3 // 1024)"
                         ),
                     ),
                     group="_3",
@@ -466,64 +677,8 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
                         " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 3"
                         " if launch.elements_tokens_3 <= 2048 else 1) if config.variant_3 == 'tokens' else 1"
-                    ),
-                    group="_3",
-                ),
-                runtime.Knob(
-                    "cache_3",
-                    ("default", "stream", "bypass"),
-                    (
-                        "('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
-                        " float(min(H * D * N, N * H * D) * bytes_of(T)) <= rate.l2_bytes else 'default')"
-                        " if config.variant_3 == 'tokens_row'"
-                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_3 else 'default')"
-                        " if config.variant_3 == 'tokens' else 'default'"
-                    ),
-                    group="_3",
-                ),
-                runtime.Knob(
-                    "split.t_3",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_3), (1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(H, tile.h_3) * (B + 1), 1)) if config.variant_3 == 'row'"
-                        " else fit(cdiv(N, tile.t_3), 4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_3), 4 *"
-                            " ((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(H, tile.h_3) * (B + 1), 1))) if config.variant_3 == 'row'"
-                            " else fit(cdiv(N, tile.t_3), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1)))"
-                        ),
-                    ),
-                    group="_3",
-                ),
-                runtime.Knob(
-                    "warps_3",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_row_3 // 512,"
-                        " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
-                        " else (fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
-                        " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4))))"
-                        " if config.variant_3 == 'tokens'"
-                        " else (fit(32, launch.elements_row_3 // 1024) if gpu.tile < launch.elements_row_3"
-                        " else fit(16, max(launch.elements_row_3 // 512, min(launch.elements_row_3 // 128, 4))))"
-                        " if config.variant_3 == 'row' else fit(32, launch.elements_looped_3 // 1024)"
-                        " if gpu.tile < launch.elements_looped_3"
-                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_row_3 // 512,"
-                            " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
-                            " else fit(32, launch.elements_tokens_3 // 1024) if config.variant_3 == 'tokens'"
-                            " else fit(32, launch.elements_row_3 // 1024) if config.variant_3 == 'row'"
-                            " else fit(32, launch.elements_looped_3 // 1024)"
-                        ),
+                        " if config.variant_3 == 'segments' else (3 if launch.elements_row_3 <= 2048 else 1)"
+                        " if config.variant_3 == 'row' else 3 if launch.elements_looped_3 <= 2048 else 1"
                     ),
                     group="_3",
                 ),
@@ -577,12 +732,17 @@ DESCRIPTION = runtime.Description(
                         " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1), tile.d_3) > 2)"
                         " and cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 * tile.d_3 <= 32768 *"
                         " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_3 == 'tokens'"
+                        " else (('late' if (cdiv(H, tile.h_3) * cdiv(B + 1, tile.b_3) * tile.t_3 * tile.h_3 * tile.d_3"
+                        " * tile.b_3 > 16384 * gpu.sms or cdiv(D, tile.d_3) > 2)"
+                        " and cdiv(H, tile.h_3) * cdiv(B + 1, tile.b_3) * tile.t_3 * tile.h_3 * tile.d_3 * tile.b_3 <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_3 == 'segments'"
                         " else (('late' if (cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                         " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_3), split.t_3) > 2)"
                         " and cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
@@ -671,47 +831,49 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_1 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
-                " estimate.part0_chunked_hopper_1 + 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) *"
-                " estimate.part2_chunked_hopper_1 + estimate.part3_chunked_hopper_1 + estimate.part7_chunked_hopper_1)"
-                " / rate.memory, (0.0 + estimate.part8_chunked_hopper_1 + estimate.part8_chunked_hopper_1 +"
-                " (estimate.part9_chunked_hopper_1 if abs(estimate.part9_chunked_hopper_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part2_chunked_hopper_1)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
-                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
-                " float(estimate.part3_chunked_hopper_1) * estimate.part10_chunked_hopper_1 +"
-                " float(estimate.part7_chunked_hopper_1)) / rate.l2, estimate.part11_chunked_hopper_1 *"
-                " (estimate.part14_chunked_hopper_1 + estimate.part16_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part11_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part13_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part17_chunked_hopper_1), 32.0), 1.0), 1.0) *"
-                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part12_chunked_hopper_1 + 7.0) + 600.0) *"
-                " fitted.scan_factors_latency + estimate.part16_chunked_hopper_1 + estimate.part14_chunked_hopper_1 *"
-                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
+                " estimate.part13_chunked_hopper_1 *"
+                " (estimate.part18_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part13_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part17_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_factors_latency +"
+                " estimate.part20_chunked_hopper_1 + estimate.part18_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_1 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
+                " estimate.part13_chunked_hopper_1 *"
+                " (estimate.part24_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part13_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part23_chunked_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_fetched_factors_latency +"
+                " estimate.part20_chunked_hopper_1 + estimate.part24_chunked_hopper_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 == 'tma' else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
-                " estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part3_chunked_hopper_1"
-                " + bytes_of(T) * estimate.part20_chunked_hopper_1 + bytes_of(T_OR_F32) *"
-                " estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 +"
+                " estimate.part26_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part3_chunked_hopper_1"
+                " + bytes_of(T) * estimate.part27_chunked_hopper_1 + bytes_of(T_OR_F32) *"
+                " estimate.part27_chunked_hopper_1 + estimate.part28_chunked_hopper_1 +"
                 " estimate.part7_chunked_hopper_1) / rate.memory,"
-                " (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
-                " float(estimate.part3_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part10_chunked_hopper_1 +"
-                " float(bytes_of(T) * estimate.part20_chunked_hopper_1) *"
+                " (0.0 + estimate.part29_chunked_hopper_1 + float(estimate.part26_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part29_chunked_hopper_1 +"
+                " float(estimate.part3_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part11_chunked_hopper_1 +"
+                " float(bytes_of(T) * estimate.part27_chunked_hopper_1) *"
                 " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " float(bytes_of(T_OR_F32) * estimate.part20_chunked_hopper_1) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part21_chunked_hopper_1) *"
+                " float(bytes_of(T_OR_F32) * estimate.part27_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part28_chunked_hopper_1) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part7_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
-                " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (estimate.part26_chunked_hopper_1 + estimate.part27_chunked_hopper_1) / rate.clock,"
-                " max(float(estimate.part23_chunked_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part25_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part17_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " float(estimate.part30_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part33_chunked_hopper_1 + estimate.part34_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part30_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part32_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part27_chunked_hopper_1 +"
-                " estimate.part26_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part34_chunked_hopper_1 +"
+                " estimate.part33_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
                 " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 + bytes_of(T) *"
@@ -790,50 +952,51 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_2 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
-                " estimate.part0_chunked_hopper_2 + bytes_of(T) * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
-                " estimate.part2_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + 4 *"
-                " estimate.part2_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory,"
-                " (0.0 + estimate.part8_chunked_hopper_2 + estimate.part8_chunked_hopper_2 +"
-                " estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
-                " float(estimate.part3_chunked_hopper_2) * estimate.part10_chunked_hopper_2 +"
-                " (estimate.part11_chunked_hopper_2"
-                " if abs(estimate.part11_chunked_hopper_2) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part2_chunked_hopper_2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part7_chunked_hopper_2)) /"
-                " rate.l2, estimate.part12_chunked_hopper_2 *"
-                " (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part12_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
-                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part13_chunked_hopper_2 + 7.0) + 600.0) *"
-                " fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 + estimate.part15_chunked_hopper_2 *"
-                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part19_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part19_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_2 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part25_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_fetched_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part25_chunked_hopper_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 == 'tma' else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
-                " (estimate.part20_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
-                " bytes_of(T) * estimate.part21_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
-                " estimate.part22_chunked_hopper_2 + bytes_of(T_OR_F32) * estimate.part21_chunked_hopper_2 +"
-                " estimate.part23_chunked_hopper_2 + estimate.part24_chunked_hopper_2 +"
+                " (estimate.part27_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " bytes_of(T) * estimate.part28_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
+                " estimate.part29_chunked_hopper_2 + bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2 +"
+                " estimate.part30_chunked_hopper_2 + estimate.part31_chunked_hopper_2 +"
                 " estimate.part7_chunked_hopper_2) / rate.memory,"
-                " (0.0 + estimate.part25_chunked_hopper_2 +"
-                " float(estimate.part20_chunked_hopper_2 if given.dlast else 0) * estimate.part26_chunked_hopper_2 +"
-                " estimate.part25_chunked_hopper_2 + float(bytes_of(T) * estimate.part21_chunked_hopper_2) *"
-                " estimate.part27_chunked_hopper_2 + float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) *"
-                " estimate.part10_chunked_hopper_2 + float(estimate.part22_chunked_hopper_2) *"
-                " estimate.part27_chunked_hopper_2 + float(bytes_of(T_OR_F32) * estimate.part21_chunked_hopper_2) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part23_chunked_hopper_2) *"
-                " estimate.part26_chunked_hopper_2 + float(estimate.part24_chunked_hopper_2) *"
+                " (0.0 + estimate.part32_chunked_hopper_2 +"
+                " float(estimate.part27_chunked_hopper_2 if given.dlast else 0) * estimate.part33_chunked_hopper_2 +"
+                " estimate.part32_chunked_hopper_2 + float(bytes_of(T) * estimate.part28_chunked_hopper_2) *"
+                " estimate.part34_chunked_hopper_2 + float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) *"
+                " estimate.part11_chunked_hopper_2 + float(estimate.part29_chunked_hopper_2) *"
+                " estimate.part34_chunked_hopper_2 + float(bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part30_chunked_hopper_2) *"
+                " estimate.part33_chunked_hopper_2 + float(estimate.part31_chunked_hopper_2) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part7_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
-                " float(estimate.part28_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
-                " max(float(estimate.part28_chunked_hopper_2) /"
-                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " float(estimate.part35_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (estimate.part38_chunked_hopper_2 + estimate.part39_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part35_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part37_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 +"
-                " estimate.part31_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part39_chunked_hopper_2 +"
+                " estimate.part38_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(estimate.part9, estimate.part19, estimate.part20 * (estimate.part23 + estimate.part24) /"
                 " rate.clock, max(estimate.part20 /"
@@ -883,6 +1046,22 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part40_tokens_3 + estimate.part58_tokens_3 + estimate.part62_tokens_3) if want_dq"
                 " or want_dk else 0.0) if config.variant_3 == 'tokens'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31_segments_3 + estimate.part31_segments_3 +"
+                " estimate.part32_segments_3 + estimate.part34_segments_3 + estimate.part32_segments_3 +"
+                " estimate.part34_segments_3 + (0.0 +"
+                " (float(estimate.part0_segments_3 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_segments_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part40_segments_3, estimate.part57_segments_3,"
+                " (estimate.part58_segments_3 * (estimate.part60_segments_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part35_segments_3) *"
+                " (0.0 + log2(float(estimate.part8_segments_3)) * 1.0 + log2(float(estimate.part8_segments_3)) * 1.0)"
+                " + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part56_segments_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part39_segments_3) +"
+                " max(estimate.part58_segments_3 * estimate.part60_segments_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part61_segments_3) + fitted.nest_not_overlapped *"
+                " (estimate.part40_segments_3 + estimate.part57_segments_3 + estimate.part61_segments_3) if want_dq"
+                " or want_dk else 0.0) if config.variant_3 == 'segments'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_3 +"
                 " float(estimate.part0_row_3 * bytes_of(T)) + estimate.part4_row_3 + estimate.part2_row_3 +"
                 " float(estimate.part0_row_3 * bytes_of(T)) + estimate.part4_row_3 +"
@@ -890,12 +1069,11 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part0_row_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
                 " estimate.part29_row_3, estimate.part46_row_3,"
                 " (estimate.part47_row_3 * (estimate.part48_row_3 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part6_row_3) *"
-                " (0.0 + log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part45_row_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part28_row_3) +"
-                " max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part49_row_3) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part7_row_3 * (0.0 + log2(float(estimate.part17_row_3)) * 1.0 +"
+                " log2(float(estimate.part17_row_3)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part45_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_row_3) + max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part49_row_3) + fitted.nest_not_overlapped *"
                 " (estimate.part29_row_3 + estimate.part46_row_3 + estimate.part49_row_3) if want_dq or want_dk"
                 " else 0.0) if config.variant_3 == 'row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
@@ -967,7 +1145,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_1", "B * H * E * D"),
                 ("estimate.part2_chunked_1", "4 * min(estimate.part1_chunked_1, B * H * D * E) if given.first else 0"),
-                ("estimate.part3_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_chunked_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_chunked_1", "min(B * H * D * estimate.part3_chunked_1, N * H * D)"),
                 ("estimate.part5_chunked_1", "bytes_of(U) * min(B * H * estimate.part3_chunked_1, N * H)"),
                 ("estimate.part6_chunked_1", "min(B * H * E * estimate.part3_chunked_1, N * H * E)"),
@@ -1020,7 +1198,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_chunks_issue", "1.51"),
                 ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
                 (
                     "estimate.part3_chunked_staged_1",
@@ -1128,7 +1306,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_factors_latency", "1.63"),
                 ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
                 (
                     "estimate.part3_chunked_hopper_1",
@@ -1153,86 +1331,133 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_chunked_hopper_1"
                     ),
                 ),
-                ("estimate.part8_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part9_chunked_hopper_1",
+                    "estimate.part8_chunked_hopper_1",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
+                        " estimate.part3_chunked_hopper_1 + estimate.part7_chunked_hopper_1) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_1",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
                         " float(D))"
                     ),
                 ),
-                ("estimate.part10_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part11_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
                 (
-                    "estimate.part11_chunked_hopper_1",
-                    "float(cdiv(tiles(estimate.part4_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
+                    "estimate.part12_chunked_hopper_1",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_1 + estimate.part9_chunked_hopper_1 +"
+                        " (estimate.part10_chunked_hopper_1"
+                        " if abs(estimate.part10_chunked_hopper_1) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(estimate.part3_chunked_hopper_1) * estimate.part11_chunked_hopper_1 +"
+                        " float(estimate.part7_chunked_hopper_1)) / rate.l2"
+                    ),
                 ),
-                ("estimate.part12_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
                     "estimate.part13_chunked_hopper_1",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
+                    "float(cdiv(tiles(estimate.part4_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
                 ),
+                ("estimate.part14_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part14_chunked_hopper_1",
+                    "estimate.part15_chunked_hopper_1",
                     (
-                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part12_chunked_hopper_1) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 87)) * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part13_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14_chunked_hopper_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 87)"
                     ),
                 ),
-                ("estimate.part15_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
                     "estimate.part16_chunked_hopper_1",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part17_chunked_hopper_1",
+                    "32.0 + estimate.part16_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_1",
                     (
-                        "(float(estimate.part15_chunked_hopper_1 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part12_chunked_hopper_1 * float(tile.t))"
+                        "(estimate.part15_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part17_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part19_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part20_chunked_hopper_1",
+                    (
+                        "(float(estimate.part19_chunked_hopper_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14_chunked_hopper_1 * float(tile.t))"
                         " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part17_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part18_chunked_hopper_1", "B * H * E * D"),
+                ("estimate.part21_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part19_chunked_hopper_1",
-                    "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0",
+                    "estimate.part22_chunked_hopper_1",
+                    "200.0 + 150.0 * (2.0 + estimate.part14_chunked_hopper_1 + 7.0) + 600.0",
                 ),
-                ("estimate.part20_chunked_hopper_1", "min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)"),
                 (
-                    "estimate.part21_chunked_hopper_1",
+                    "estimate.part23_chunked_hopper_1",
+                    "32.0 + estimate.part16_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_1",
                     (
-                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 *"
+                        "(estimate.part15_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part23_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part25_chunked_hopper_1", "B * H * E * D"),
+                (
+                    "estimate.part26_chunked_hopper_1",
+                    "4 * min(estimate.part25_chunked_hopper_1, B * H * D * E) if given.first else 0",
+                ),
+                ("estimate.part27_chunked_hopper_1", "min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)"),
+                (
+                    "estimate.part28_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part25_chunked_hopper_1 *"
                         " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part4_chunked_hopper_1 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part22_chunked_hopper_1",
+                    "estimate.part29_chunked_hopper_1",
                     "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
                 ),
-                ("estimate.part23_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                ("estimate.part24_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
-                ("estimate.part25_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part30_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part31_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part32_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part26_chunked_hopper_1",
+                    "estimate.part33_chunked_hopper_1",
                     (
-                        "(float(tile.t * tile.e_1 * 8 + estimate.part24_chunked_hopper_1 * tile.e_1) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part25_chunked_hopper_1 - 255.0, 0.0) *"
+                        "(float(tile.t * tile.e_1 * 8 + estimate.part31_chunked_hopper_1 * tile.e_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part32_chunked_hopper_1 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part27_chunked_hopper_1",
+                    "estimate.part34_chunked_hopper_1",
                     (
-                        "float(estimate.part15_chunked_hopper_1 * tile.e_1 *"
-                        " (estimate.part24_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
+                        "float(estimate.part19_chunked_hopper_1 * tile.e_1 *"
+                        " (estimate.part31_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
+                ("fitted.scan_fetched_factors_latency", "1.2"),
                 ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_fetched_factors_issue", "0.35"),
                 ("fitted.scan_hopper_issue", "0.747"),
                 ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_2", "B * H * E * D"),
                 ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
-                ("estimate.part3_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_chunked_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_chunked_2", "min(B * H * E * estimate.part3_chunked_2, N * H * E)"),
                 ("estimate.part5_chunked_2", "min(B * H * D * estimate.part3_chunked_2, N * H * D)"),
                 ("estimate.part6_chunked_2", "bytes_of(U) * min(B * H * estimate.part3_chunked_2, N * H)"),
@@ -1290,7 +1515,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_staged_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_staged_2", "min(B * H * D * estimate.part1_chunked_staged_2, N * H * D)"),
                 (
                     "estimate.part3_chunked_staged_2",
@@ -1410,7 +1635,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
-                ("estimate.part1_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1_chunked_hopper_2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_2", "min(B * H * D * estimate.part1_chunked_hopper_2, N * H * D)"),
                 (
                     "estimate.part3_chunked_hopper_2",
@@ -1435,96 +1660,141 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_chunked_hopper_2 + estimate.part6_chunked_hopper_2"
                     ),
                 ),
-                ("estimate.part8_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part9_chunked_hopper_2",
+                    "estimate.part8_chunked_hopper_2",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
+                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
+                        " estimate.part2_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + 4 *"
+                        " estimate.part2_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_2",
                     (
                         "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
-                ("estimate.part10_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part11_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
                 (
-                    "estimate.part11_chunked_hopper_2",
+                    "estimate.part12_chunked_hopper_2",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
                         " float(D))"
                     ),
                 ),
                 (
-                    "estimate.part12_chunked_hopper_2",
-                    "float(cdiv(tiles(estimate.part4_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
+                    "estimate.part13_chunked_hopper_2",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
+                        " estimate.part10_chunked_hopper_2 + estimate.part10_chunked_hopper_2 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part11_chunked_hopper_2 +"
+                        " (estimate.part12_chunked_hopper_2"
+                        " if abs(estimate.part12_chunked_hopper_2) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(estimate.part7_chunked_hopper_2)) / rate.l2"
+                    ),
                 ),
-                ("estimate.part13_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
                     "estimate.part14_chunked_hopper_2",
-                    (
-                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
-                        " float(4 * gpu.warp_size)"
-                    ),
+                    "float(cdiv(tiles(estimate.part4_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
                 ),
+                ("estimate.part15_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part15_chunked_hopper_2",
+                    "estimate.part16_chunked_hopper_2",
                     (
-                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13_chunked_hopper_2) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 93)) * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15_chunked_hopper_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 93)"
                     ),
                 ),
-                ("estimate.part16_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
                     "estimate.part17_chunked_hopper_2",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part19_chunked_hopper_2",
                     (
-                        "(float(estimate.part16_chunked_hopper_2 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13_chunked_hopper_2 * float(tile.t))"
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part18_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part20_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part21_chunked_hopper_2",
+                    (
+                        "(float(estimate.part20_chunked_hopper_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15_chunked_hopper_2 * float(tile.t))"
                         " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part18_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part19_chunked_hopper_2", "B * H * E * D"),
-                ("estimate.part20_chunked_hopper_2", "4 * min(estimate.part19_chunked_hopper_2, B * H * D * E)"),
-                ("estimate.part21_chunked_hopper_2", "min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)"),
-                (
-                    "estimate.part22_chunked_hopper_2",
-                    "bytes_of(T) * estimate.part21_chunked_hopper_2 if want_dv else 0",
-                ),
+                ("estimate.part22_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
                 (
                     "estimate.part23_chunked_hopper_2",
-                    "estimate.part20_chunked_hopper_2 if given.first and want_dfirst else 0",
+                    "200.0 + 150.0 * (2.0 + estimate.part15_chunked_hopper_2 + 7.0) + 600.0",
                 ),
                 (
                     "estimate.part24_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_2",
                     (
-                        "bytes_of(T_OR_F32) * min(estimate.part19_chunked_hopper_2 *"
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part24_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part26_chunked_hopper_2", "B * H * E * D"),
+                ("estimate.part27_chunked_hopper_2", "4 * min(estimate.part26_chunked_hopper_2, B * H * D * E)"),
+                ("estimate.part28_chunked_hopper_2", "min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)"),
+                (
+                    "estimate.part29_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part28_chunked_hopper_2 if want_dv else 0",
+                ),
+                (
+                    "estimate.part30_chunked_hopper_2",
+                    "estimate.part27_chunked_hopper_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part31_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part26_chunked_hopper_2 *"
                         " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part4_chunked_hopper_2 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part25_chunked_hopper_2",
+                    "estimate.part32_chunked_hopper_2",
                     "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
                 ),
-                ("estimate.part26_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part27_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                ("estimate.part28_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                ("estimate.part29_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
-                ("estimate.part30_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part33_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part34_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part35_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part36_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part37_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part31_chunked_hopper_2",
+                    "estimate.part38_chunked_hopper_2",
                     (
-                        "(float(tile.t * tile.e_2 * 12 + estimate.part29_chunked_hopper_2 * tile.e_2) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) *"
+                        "(float(tile.t * tile.e_2 * 12 + estimate.part36_chunked_hopper_2 * tile.e_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part37_chunked_hopper_2 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part32_chunked_hopper_2",
+                    "estimate.part39_chunked_hopper_2",
                     (
-                        "float(estimate.part16_chunked_hopper_2 * tile.e_2 *"
-                        " (estimate.part29_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
+                        "float(estimate.part20_chunked_hopper_2 * tile.e_2 *"
+                        " (estimate.part36_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
                 ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2", "N // tile.t + (B + 1 - 1)"),
                 (
                     "estimate.part3",
@@ -2539,6 +2809,468 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("launch.elements_segments_3", "tile.t_3 * tile.h_3 * tile.d_3 * tile.b_3"),
+                ("estimate.part0_segments_3", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_segments_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_segments_3",
+                    (
+                        "gcd(16, B + 1, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2,"
+                        " stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_segments_3",
+                    "max(estimate.part2_segments_3 if estimate.part2_segments_3 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part4_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.t9_2, stride1.t9_2) < 16"
+                        " else gcd(16, stride2.t9_2, stride1.t9_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.t9_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_segments_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.t9_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_segments_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.t9_2 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part6_segments_3",
+                    (
+                        "max(min(estimate.part5_segments_3, tile.t_3 * tile.h_3 * tile.d_3 * tile.b_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part7_segments_3",
+                    "cdiv(tile.b_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.b_3, estimate.part6_segments_3)))",
+                ),
+                (
+                    "estimate.part8_segments_3",
+                    "min(tile.d_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part6_segments_3, tile.b_3))",
+                ),
+                (
+                    "estimate.part9_segments_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part6_segments_3,"
+                        " tile.d_3 * tile.b_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_segments_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part6_segments_3,"
+                        " tile.h_3 * tile.d_3 * tile.b_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_3",
+                    (
+                        "estimate.part7_segments_3 * cdiv(tile.d_3, estimate.part8_segments_3) *"
+                        " estimate.part9_segments_3 * estimate.part10_segments_3"
+                    ),
+                ),
+                (
+                    "estimate.part12_segments_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part4_segments_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part11_segments_3)"
+                    ),
+                ),
+                (
+                    "estimate.part13_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_segments_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part13_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_3)"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_3) < 16 else gcd(16, stride1.readout_3), 16, 4)"
+                        " if stride2.readout_3 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_3, H) < 16 else gcd(16, stride2.readout_3, H), 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_3",
+                    "float(estimate.part7_segments_3 * estimate.part9_segments_3 * estimate.part10_segments_3)",
+                ),
+                (
+                    "estimate.part17_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if gcd(16, stride2.dkey_2, stride1.dkey_2) < 16"
+                        " else gcd(16, stride2.dkey_2, stride1.dkey_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.dkey_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_segments_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.dkey_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_segments_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.dkey_2 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part18_segments_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_4) < 16 else gcd(16, stride1.readout_4), 16, 4)"
+                        " if stride2.readout_4 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_4, H) < 16 else gcd(16, stride2.readout_4, H), 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part19_segments_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + estimate.part12_segments_3 + estimate.part14_segments_3 +"
+                        " float(estimate.part11_segments_3 + estimate.part11_segments_3) + fitted.nest_registers *"
+                        " float(estimate.part11_segments_3), 0.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part5_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_3) +"
+                        " (1.0 if estimate.part15_segments_3 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part16_segments_3 + estimate.part12_segments_3 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part17_segments_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11_segments_3) +"
+                        " (1.0 if estimate.part18_segments_3 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part16_segments_3 + estimate.part14_segments_3 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11_segments_3, estimate.part7_segments_3 * estimate.part9_segments_3"
+                        " * estimate.part10_segments_3))), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part20_segments_3",
+                    (
+                        "min(min(estimate.part19_segments_3, 255.0), rate.registers /"
+                        " float(config.warps_3 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part21_segments_3", "config.stages_3 if estimate.part6_segments_3 > 1 else 1"),
+                ("estimate.part22_segments_3", "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_3)))"),
+                ("estimate.part23_segments_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part24_segments_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                ("estimate.part25_segments_3", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part26_segments_3",
+                    (
+                        "float(max(estimate.part25_segments_3, 1)) /"
+                        " float(cdiv(max(estimate.part25_segments_3, 1), tile.t_3))"
+                    ),
+                ),
+                (
+                    "estimate.part27_segments_3",
+                    (
+                        "estimate.part22_segments_3 * estimate.part23_segments_3 * estimate.part24_segments_3 *"
+                        " estimate.part26_segments_3"
+                    ),
+                ),
+                (
+                    "estimate.part28_segments_3",
+                    "estimate.part22_segments_3 * estimate.part24_segments_3 * estimate.part26_segments_3 * 4.0",
+                ),
+                (
+                    "estimate.part29_segments_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part20_segments_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part21_segments_3 - 1) *"
+                        " (0.0 + estimate.part27_segments_3 * float(bytes_of(T)) + estimate.part27_segments_3 *"
+                        " float(bytes_of(T))), 0.0 * (0.0 + estimate.part27_segments_3 * float(bytes_of(T_OR_F32)) +"
+                        " estimate.part28_segments_3 + estimate.part27_segments_3 * float(bytes_of(T)) +"
+                        " estimate.part27_segments_3 * float(bytes_of(T_OR_F32)) + estimate.part28_segments_3 +"
+                        " estimate.part27_segments_3 * float(bytes_of(T)))), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30_segments_3", "tiles(H, tile.h_3) * tiles(B + 1, tile.b_3)"),
+                (
+                    "estimate.part31_segments_3",
+                    (
+                        "float(estimate.part0_segments_3 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part0_segments_3 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_segments_3 /"
+                        " max(float(estimate.part0_segments_3 * bytes_of(T)) *"
+                        " min(estimate.part29_segments_3 / float(cdiv(estimate.part30_segments_3, gpu.sms)), 1.0),"
+                        " 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part32_segments_3",
+                    (
+                        "float(estimate.part0_segments_3 * bytes_of(T_OR_F32)) *"
+                        " max(1.0 - estimate.part1_segments_3 /"
+                        " max(float(estimate.part0_segments_3 * bytes_of(T_OR_F32)), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part33_segments_3", "float(min(H * N, N * H) * 4)"),
+                (
+                    "estimate.part34_segments_3",
+                    (
+                        "estimate.part33_segments_3 * max(1.0 - estimate.part1_segments_3 /"
+                        " max(estimate.part33_segments_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part35_segments_3", "cdiv(D, tile.d_3) * cdiv(estimate.part25_segments_3, tile.t_3)"),
+                ("estimate.part36_segments_3", "float(estimate.part35_segments_3 * cdiv(D, tile.d_3))"),
+                (
+                    "estimate.part37_segments_3",
+                    (
+                        "estimate.part27_segments_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.q == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part38_segments_3",
+                    (
+                        "estimate.part27_segments_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.k == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39_segments_3",
+                    (
+                        "(0.0 + estimate.part36_segments_3 *"
+                        " (0.0 + estimate.part37_segments_3 + estimate.part38_segments_3) +"
+                        " float(estimate.part35_segments_3) *"
+                        " (0.0 + estimate.part27_segments_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride2.t9_2 == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.t9_2) else 1.0)"
+                        " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part28_segments_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part26_segments_3 if stride2.readout_3 == 1 else 1.0),"
+                        " estimate.part24_segments_3 * (estimate.part26_segments_3"
+                        " if estimate.part24_segments_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37_segments_3 +"
+                        " estimate.part27_segments_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.dkey_2 == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.dkey_2) else 1.0)"
+                        " if stride2.dkey_2 == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.dkey_2) else 1.0)"
+                        " if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part28_segments_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part26_segments_3 if stride2.readout_4 == 1 else 1.0),"
+                        " estimate.part24_segments_3 * (estimate.part26_segments_3"
+                        " if estimate.part24_segments_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_segments_3 +"
+                        " (estimate.part27_segments_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part27_segments_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26_segments_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part24_segments_3 *"
+                        " (estimate.part26_segments_3 if estimate.part24_segments_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part23_segments_3 *"
+                        " (estimate.part24_segments_3 if estimate.part23_segments_3 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part19_segments_3 - estimate.part20_segments_3) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part35_segments_3 * cdiv(D, tile.d_3), estimate.part35_segments_3,"
+                        " cdiv(D, tile.d_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part40_segments_3",
+                    "float(cdiv(estimate.part30_segments_3, gpu.sms)) * estimate.part39_segments_3 / rate.clock",
+                ),
+                (
+                    "estimate.part41_segments_3",
+                    "cdiv(tile.b_3 * tile.d_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part42_segments_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_segments_3)",
+                ),
+                (
+                    "estimate.part43_segments_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_segments_3, estimate.part4_segments_3)) +"
+                        " (0.0 if min(estimate.part4_segments_3, estimate.part41_segments_3) == 0"
+                        " else estimate.part42_segments_3)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part44_segments_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_segments_3, estimate.part13_segments_3)) +"
+                        " (0.0 if min(estimate.part13_segments_3, estimate.part41_segments_3) == 0"
+                        " else estimate.part42_segments_3)) / 1.0"
+                    ),
+                ),
+                ("estimate.part45_segments_3", "cdiv(tile.b_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                ("estimate.part46_segments_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part47_segments_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                ),
+                (
+                    "estimate.part48_segments_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part49_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if estimate.part46_segments_3 < 16"
+                        " else estimate.part46_segments_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3 if estimate.part47_segments_3 < 16"
+                        " else estimate.part47_segments_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_segments_3 if estimate.part48_segments_3 < 16"
+                        " else estimate.part48_segments_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part50_segments_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part51_segments_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part52_segments_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part53_segments_3",
+                    (
+                        "max(min(min(estimate.part3_segments_3 if estimate.part50_segments_3 < 16"
+                        " else estimate.part50_segments_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_segments_3 if estimate.part51_segments_3 < 16"
+                        " else estimate.part51_segments_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_segments_3 if estimate.part52_segments_3 < 16"
+                        " else estimate.part52_segments_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part54_segments_3",
+                    "min(tile.d_3, cdiv(gpu.warp_size * estimate.part6_segments_3, tile.b_3))",
+                ),
+                (
+                    "estimate.part55_segments_3",
+                    (
+                        "estimate.part16_segments_3 * (fitted.nest_shuffle * log2(float(estimate.part54_segments_3)) +"
+                        " (fitted.nest_across_warps if estimate.part8_segments_3 > estimate.part54_segments_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part56_segments_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part36_segments_3 *"
+                        " (fitted.nest_issue * float(estimate.part11_segments_3 * 8) +"
+                        " (0.0 + estimate.part43_segments_3 + estimate.part44_segments_3) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part21_segments_3 > 1"
+                        " else 0.0))) + float(estimate.part35_segments_3) *"
+                        " (fitted.nest_issue * float(estimate.part11_segments_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 7 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part7_segments_3 * estimate.part9_segments_3"
+                        " * estimate.part10_segments_3 * ((11 if want_dq and normalise else 0) + 7 +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_segments_3,"
+                        " estimate.part5_segments_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part7_segments_3 * estimate.part9_segments_3 *"
+                        " estimate.part10_segments_3, estimate.part15_segments_3)) +"
+                        " (0.0 if min(estimate.part15_segments_3, estimate.part45_segments_3) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16_segments_3)) / 1.0 +"
+                        " estimate.part43_segments_3 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11_segments_3, estimate.part17_segments_3)) +"
+                        " (0.0 if min(estimate.part17_segments_3, estimate.part41_segments_3) == 0"
+                        " else estimate.part42_segments_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part7_segments_3 * estimate.part9_segments_3 *"
+                        " estimate.part10_segments_3, estimate.part18_segments_3)) +"
+                        " (0.0 if min(estimate.part18_segments_3, estimate.part45_segments_3) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part16_segments_3)) / 1.0 +"
+                        " estimate.part44_segments_3 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part11_segments_3, estimate.part49_segments_3)) +"
+                        " (0.0 if min(estimate.part49_segments_3, estimate.part41_segments_3) == 0"
+                        " else estimate.part42_segments_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_segments_3, estimate.part53_segments_3)) +"
+                        " (0.0 if min(estimate.part53_segments_3, estimate.part41_segments_3) == 0"
+                        " else estimate.part42_segments_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part55_segments_3 + estimate.part55_segments_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part7_segments_3) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part57_segments_3",
+                    (
+                        "float(cdiv(estimate.part30_segments_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part56_segments_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_segments_3",
+                    (
+                        "max(float(cdiv(estimate.part30_segments_3, gpu.sms)) / estimate.part29_segments_3,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part59_segments_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part60_segments_3",
+                    (
+                        "0.0 + estimate.part36_segments_3 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_segments_3 - 1)))) +"
+                        " float(estimate.part35_segments_3) * (2.0 / estimate.part59_segments_3) +"
+                        " float(cdiv(D, tile.d_3)) * (0.0 / estimate.part59_segments_3) + 1.0 *"
+                        " (0.0 / estimate.part59_segments_3)"
+                    ),
+                ),
+                ("estimate.part61_segments_3", "float(estimate.part30_segments_3) * fitted.nest_dispatch / rate.clock"),
                 ("launch.elements_row_3", "tile.t_3 * tile.h_3 * next_power_of_2(D)"),
                 ("estimate.part0_row_3", "min(H * D * N, N * H * D)"),
                 (
@@ -2562,12 +3294,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_row_3 * max(1.0 - estimate.part1_row_3 / max(estimate.part3_row_3, 1.0), 0.0)",
                 ),
                 ("estimate.part5_row_3", "tiles(H, tile.h_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
-                ("estimate.part6_row_3", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
-                ("estimate.part7_row_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
-                ("estimate.part8_row_3", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part9_row_3", "float(estimate.part8_row_3) / float(cdiv(estimate.part8_row_3, tile.t_3))"),
-                ("estimate.part10_row_3", "1.0 * float(max(D, 1)) * estimate.part7_row_3 * estimate.part9_row_3"),
-                ("estimate.part11_row_3", "1.0 * estimate.part7_row_3 * estimate.part9_row_3 * 4.0"),
+                ("estimate.part6_row_3", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part7_row_3", "float(cdiv(cdiv(estimate.part6_row_3, tile.t_3), split.t_3))"),
+                ("estimate.part8_row_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                (
+                    "estimate.part9_row_3",
+                    "float(max(estimate.part6_row_3, 1)) / float(cdiv(max(estimate.part6_row_3, 1), tile.t_3))",
+                ),
+                ("estimate.part10_row_3", "1.0 * float(max(D, 1)) * estimate.part8_row_3 * estimate.part9_row_3"),
+                ("estimate.part11_row_3", "1.0 * estimate.part8_row_3 * estimate.part9_row_3 * 4.0"),
                 (
                     "estimate.part12_row_3",
                     (
@@ -2722,59 +3457,58 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28_row_3",
                     (
-                        "(0.0 + float(estimate.part6_row_3) *"
-                        " (0.0 + estimate.part10_row_3 * float(bytes_of(T_OR_F32)) *"
+                        "(0.0 + estimate.part7_row_3 * (0.0 + estimate.part10_row_3 * float(bytes_of(T_OR_F32)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3"
-                        " if stride3.t9_2 == 1 else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride3.t9_2) else 1.0)"
                         " if stride2.t9_2 == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.t9_2) else 1.0)"
+                        " (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.t9_2) else 1.0)"
                         " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
                         " estimate.part10_row_3 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3 if stride3.q == 1"
-                        " else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.q) else 1.0)"
+                        " else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11_row_3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_3"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride2.readout_3) else 1.0)"
                         " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_3 *"
                         " float(bytes_of(T_OR_F32)) * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part9_row_3 if stride3.dkey_2 == 1 else 1.0),"
-                        " estimate.part7_row_3 * (estimate.part9_row_3"
-                        " if estimate.part7_row_3 >= float(stride3.dkey_2) else 1.0) if stride2.dkey_2 == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dkey_2)"
+                        " estimate.part8_row_3 * (estimate.part9_row_3"
+                        " if estimate.part8_row_3 >= float(stride3.dkey_2) else 1.0) if stride2.dkey_2 == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.dkey_2)"
                         " else 1.0) if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
                         " estimate.part10_row_3 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3 if stride3.k == 1"
-                        " else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.k) else 1.0)"
+                        " else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11_row_3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_3"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride2.readout_4) else 1.0)"
                         " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part10_row_3 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_row_3"
-                        " if stride3.dq == 1 else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride3.dq == 1 else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride3.dq) else 1.0)"
                         " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part10_row_3 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_row_3"
-                        " if stride3.dk == 1 else 1.0), estimate.part7_row_3 *"
-                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride3.dk == 1 else 1.0), estimate.part8_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part8_row_3 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part8_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part26_row_3 - estimate.part27_row_3) *"
-                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part6_row_3, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part6_row_3, tile.t_3), split.t_3), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -2840,7 +3574,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part45_row_3",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_3) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part7_row_3 *"
                         " (fitted.nest_issue * float(estimate.part20_row_3 *"
                         " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 13 + (3 if want_dk else 0) +"
                         " (4 if want_dk and normalise else 0)) + estimate.part18_row_3 * estimate.part19_row_3 *"
@@ -2895,8 +3629,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part48_row_3",
                     (
-                        "0.0 + float(estimate.part6_row_3) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part7_row_3 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -3069,10 +3803,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part19_looped_3", "config.stages_3 if estimate.part6_looped_3 > 1 else 1"),
                 ("estimate.part20_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
                 ("estimate.part21_looped_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
-                ("estimate.part22_looped_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part22_looped_3", "cdiv(N, max(B + 1 - 1, 1))"),
                 (
                     "estimate.part23_looped_3",
-                    "float(estimate.part22_looped_3) / float(cdiv(estimate.part22_looped_3, tile.t_3))",
+                    "float(max(estimate.part22_looped_3, 1)) / float(cdiv(max(estimate.part22_looped_3, 1), tile.t_3))",
                 ),
                 (
                     "estimate.part24_looped_3",
@@ -3120,7 +3854,10 @@ DESCRIPTION = runtime.Description(
                         " max(estimate.part30_looped_3, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part32_looped_3", "cdiv(D, tile.d_3) * cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                (
+                    "estimate.part32_looped_3",
+                    "cdiv(D, tile.d_3) * cdiv(cdiv(estimate.part22_looped_3, tile.t_3), split.t_3)",
+                ),
                 ("estimate.part33_looped_3", "float(estimate.part32_looped_3 * cdiv(D, tile.d_3))"),
                 (
                     "estimate.part34_looped_3",
@@ -3340,6 +4077,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_3 != 'tokens' or max(launch.elements_tokens_3, 1) <= 65536",
                 "config.variant_3 != 'tokens' or config.warps_3 * gpu.warp_size <= 1024",
                 "config.variant_3 != 'tokens' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'segments' or max(launch.elements_segments_3, 1) <= 65536",
+                "config.variant_3 != 'segments' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'segments' or gpu.pdl or config.overlap_3 == 'none'",
                 "config.variant_3 != 'row' or max(launch.elements_row_3, 1) <= 65536",
                 "config.variant_3 != 'row' or config.warps_3 * gpu.warp_size <= 1024",
                 "config.variant_3 != 'row' or gpu.pdl or config.overlap_3 == 'none'",
@@ -3392,7 +4132,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
                     " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.do and stride1.do == 1"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.do and stride1.do == 1"
                     " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
                     " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
                     " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
@@ -3420,7 +4160,23 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) <= 1024"
                 ),
                 "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
+                ),
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
                 "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
@@ -3432,7 +4188,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
                     " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
-                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.v and stride1.v == 1"
+                    " and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and D % 8 == 0 and aligned.v and stride1.v == 1"
                     " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
                     " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
                     " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.t4 and stride1.t4 == 1"
@@ -3454,7 +4210,20 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024"
                 ),
                 "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_1 * 4, 1) >= 1"
+                ),
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
             ),
             sensible=(
                 "config.variant_3 != 'tokens_row' or tile.h_3 <= next_power_of_2(H)",
@@ -3471,9 +4240,10 @@ DESCRIPTION = runtime.Description(
                     "config.variant_3 != 'tokens_row' or launch.elements_tokens_row_3 <= 128 * config.warps_3 *"
                     " gpu.warp_size"
                 ),
+                "config.variant_3 != 'tokens_row' or tile.b_3 == 1",
                 "config.variant_3 != 'tokens_row' or tile.d_3 == 1",
-                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
                 "config.variant_3 != 'tokens_row' or split.t_3 == 1",
+                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
                 "config.variant_3 != 'tokens' or tile.d_3 <= next_power_of_2(D)",
                 "config.variant_3 != 'tokens' or tile.h_3 <= next_power_of_2(H)",
                 "config.variant_3 != 'tokens' or tile.t_3 <= next_power_of_2(N)",
@@ -3486,7 +4256,23 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_3"
                 ),
                 "config.variant_3 != 'tokens' or launch.elements_tokens_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'tokens' or tile.b_3 == 1",
                 "config.variant_3 != 'tokens' or split.t_3 == 1",
+                "config.variant_3 != 'segments' or tile.b_3 <= next_power_of_2(B + 1)",
+                "config.variant_3 != 'segments' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'segments' or tile.h_3 <= next_power_of_2(H)",
+                "config.variant_3 != 'segments' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'segments' or"
+                    " min(64, next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(N))"
+                    " <= launch.elements_segments_3"
+                ),
+                (
+                    "config.variant_3 != 'segments' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_segments_3"
+                ),
+                "config.variant_3 != 'segments' or launch.elements_segments_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'segments' or split.t_3 == 1",
                 "config.variant_3 != 'row' or tile.h_3 <= next_power_of_2(H)",
                 "config.variant_3 != 'row' or tile.t_3 <= next_power_of_2(N)",
                 (
@@ -3499,6 +4285,7 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_row_3"
                 ),
                 "config.variant_3 != 'row' or launch.elements_row_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'row' or tile.b_3 == 1",
                 "config.variant_3 != 'row' or tile.d_3 == 1",
                 "config.variant_3 != 'looped' or tile.d_3 <= next_power_of_2(D)",
                 "config.variant_3 != 'looped' or tile.h_3 <= next_power_of_2(H)",
@@ -3513,13 +4300,17 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_looped_3"
                 ),
                 "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                "config.variant_3 != 'looped' or tile.b_3 == 1",
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 128), 16)",
                 (
                     "tile.t * (3 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
                     " gpu.shared_bytes"
                 ),
                 "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
-                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or tile.t <="
+                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+                ),
                 (
                     "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
                     " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
@@ -3529,10 +4320,11 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) * 3 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
+                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_2 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
                 ),
                 (
                     "config.variant_2 != 'chunked_staged'"
@@ -3544,11 +4336,14 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 3 + tile.e_2 + 64) *"
                     " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
+                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
                 "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
-                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 2",
                 "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
-                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or tile.t <="
+                    " max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
+                ),
                 (
                     "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
                     " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
@@ -3558,10 +4353,11 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) * 2 + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
+                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_1 != 'chunked_staged'"
-                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)"
                 ),
                 (
                     "config.variant_1 != 'chunked_staged'"
@@ -3573,9 +4369,9 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_1 + 128) *"
                     " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
+                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
                 "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
-                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 2",
             ),
             scratch=(
                 runtime.Tensor("t4", "T_OR_F32", ("N", "H", "E"), role="scratch"),
@@ -4005,7 +4801,7 @@ DESCRIPTION = runtime.Description(
                     "kimi_delta_attention_backward_s_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 else 0"
+                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
@@ -4060,6 +4856,94 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "max(next_power_of_2(D), 16, tile.t) + tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_query_chunked_hopper_1",
+                        "chunk_query_2_chunked_hopper_1", "chunk_key_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
+                        "chunk_inverse_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "config.overlap_1",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_1",
+                        "8 * config.warps_1",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps_1",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -4456,7 +5340,7 @@ DESCRIPTION = runtime.Description(
                     "kimi_delta_attention_backward_ds_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 else 0"
+                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -4516,6 +5400,108 @@ DESCRIPTION = runtime.Description(
                         "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_query_3_chunked_hopper_2", "chunk_key_2_chunked_hopper_2",
+                        "chunk_key_3_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2",
+                        "chunk_scores_3_chunked_hopper_2", "chunk_inverse_2_chunked_hopper_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
+                        "config.warps_2",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_2",
+                        "8 * config.warps_2",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps_2",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -5156,10 +6142,12 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "config.overlap_3",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "'' if config.cache_3 == 'default' else 'evict_first'",
                         "want_dq",
                         "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_3 == 'bypass' else ''",
                         "want_dk",
@@ -5185,6 +6173,8 @@ DESCRIPTION = runtime.Description(
                         "tile.t_3",
                         "tile.h_3",
                         "config.overlap_3",
+                        "want_dq",
+                        "normalise",
                         (
                             "1 if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
                             " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
@@ -5229,6 +6219,7 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_3, 16)",
+                        "want_dk",
                         "tile.d_3",
                         (
                             "16 // min(bytes_of(T_OR_F32), bytes_of(T))"
@@ -5375,10 +6366,57 @@ DESCRIPTION = runtime.Description(
                         ),
                         "'' if config.cache_3 == 'default' else 'evict_first'",
                         "want_dq",
-                        "normalise",
                         "dtype(T)",
                         "'evict_first' if config.cache_3 == 'bypass' else ''",
                         "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dq_segments_segments",
+                    programs=(
+                        "tiles(H, tile.h_3) * tiles(B + 1, tile.b_3) if config.variant_3 == 'segments'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "t9_2", "readout_3", "dkey_2", "readout_4"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(B + 1, tile.b_3)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.h_3",
+                        "tile.b_3",
+                        (
+                            "gcd(16, B + 1, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2,"
+                            " stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                            " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2,"
+                            " stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                            " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.b_3, B + 1)",
+                        "config.overlap_3",
+                        "tile.d_3",
+                        "divides(tile.d_3, D)",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "normalise",
                     ),
                 ),
                 runtime.Launch(
@@ -5484,9 +6522,9 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "tile.d_3",
+                        "config.stages_3",
                         "divides(tile.d_3, D)",
                         "tile.t_3",
-                        "config.stages_3",
                         "want_dq",
                         (
                             "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
@@ -5506,13 +6544,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="ba3fefaeac90",
+            digest="4836b934cfb4",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "variant_1",
-                    ("loop", "stepwise"),
+                    ("loop", "loop_hopper", "stepwise"),
                     (
                         "'loop' if next_power_of_2(D) <= 32768 else 'stepwise' if next_power_of_2(D) > 32768"
                         " else 'loop' if next_power_of_2(D) <= 32768 else 'stepwise'"
@@ -5520,6 +6558,13 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "'loop' if next_power_of_2(D) <= 32768 else 'loop' if next_power_of_2(D) <= 32768"
+                            " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
+                            " if next_power_of_2(D) <= 32768 else 'stepwise'"
+                        ),
+                        (
+                            "'loop_hopper' if gpu.capability == 90"
+                            " and 4 * (next_power_of_2(D) * 2 + 2) <= gpu.shared_bytes // 2"
+                            " and next_power_of_2(D) <= 2048 else 'loop' if next_power_of_2(D) <= 32768"
                             " else 'stepwise' if next_power_of_2(D) > 32768 else 'loop'"
                             " if next_power_of_2(D) <= 32768 else 'stepwise'"
                         ),
@@ -5534,21 +6579,60 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(E, max(4096 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
+                    (
+                        "fit(E, max(4096 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                        " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                    ),
                     alternatives=(
-                        "fit(E, max(1024 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
-                        "fit(E, max(256 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
-                        "fit(E, max(64 // next_power_of_2(D), 1)) if config.variant_1 == 'loop' else 1",
+                        (
+                            "fit(E, max(1024 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
+                        (
+                            "fit(E, max(256 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
+                        (
+                            "fit(E, max(64 // next_power_of_2(D), 1)) if config.variant_1 == 'loop'"
+                            " else fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(D), 1)) if config.variant_1 == 'loop_hopper' else 1"
+                        ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
                     "stages_1",
                     (1, 2, 3, 4),
-                    "(4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1) if config.variant_1 == 'loop' else 1",
+                    "(4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1) if config.variant_1 == 'loop' else 1",
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.t_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'loop' else"
+                        " fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
+                        " if config.variant_1 == 'loop_hopper' else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "tile.h_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
@@ -5578,7 +6662,25 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16, max(launch.elements_loop_1 // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
                         " if 16 * next_power_of_2(D) <= launch.elements_loop_1 else 1, 1))"
-                        " if config.variant_1 == 'loop' else 8"
+                        " if config.variant_1 == 'loop' else"
+                        " fit(min(tile.e_1, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                        " max(tile.e_1 * next_power_of_2(D) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * H * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                        " if config.variant_1 == 'loop_hopper' else 8"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "lanes.d_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'loop' else"
+                        " fit(min(next_power_of_2(D), gpu.warp_size),"
+                        " max(2 * config.warps_1 * gpu.warp_size // tile.e_1, config.warps_1 * gpu.warp_size //"
+                        " tile.e_1, 1) if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps_1 * gpu.warp_size // tile.e_1, 1))"
+                        " if config.variant_1 == 'loop_hopper' else 1"
                     ),
                     group="_1",
                 ),
@@ -5610,32 +6712,33 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "split", "row", "looped"),
+                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "segments", "split", "row", "looped"),
                     (
                         "'tokens_row_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                         " and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                         " and (stride2.dg == stride1.dg * D or H == 1)) and max(1, next_power_of_2(D)) <= 16384"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                         " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                         " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
                         " if max(1, next_power_of_2(D)) <= 16384"
                         " and not ((stride3.g == stride1.g * H * D or N == 1)"
                         " and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                         " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
                         " if not ((stride3.g == stride1.g * H * D or N == 1)"
                         " and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                         " and (stride2.dg == stride1.dg * D or H == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                        " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
                         " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                         " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
@@ -5650,29 +6753,30 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
                             " if max(1, next_power_of_2(D)) <= 16384"
                             " and not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
                             " if not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
@@ -5687,29 +6791,30 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
                             " if max(1, next_power_of_2(D)) <= 16384"
                             " and not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
                             " if not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
@@ -5725,29 +6830,30 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
                             " if max(1, next_power_of_2(D)) <= 16384"
                             " and not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
                             " if not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
@@ -5762,29 +6868,64 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
                             " if max(1, next_power_of_2(D)) <= 16384"
                             " and not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
                             " if not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                        ),
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and max(1, next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " if not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * H * D <= 512 else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
@@ -5810,6 +6951,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
                 runtime.Knob(
+                    "tile.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
@@ -5818,7 +6981,12 @@ DESCRIPTION = runtime.Description(
                         " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(D, min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                        " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                        " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                        " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
+                        " if config.variant_2 == 'segments' else fit(D, 2 * gpu.tile)"
                         " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row' else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
@@ -5838,6 +7006,12 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(D, 8192 if D > 8192 else"
+                            " min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
+                            " if config.variant_2 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
                             " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
@@ -5859,6 +7033,18 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2))"
+                            " else min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
+                            " if config.variant_2 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -5883,6 +7069,18 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2))"
+                            " else min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
+                            " if config.variant_2 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -5909,6 +7107,18 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2, 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2))"
+                            " else min(gpu.tile // 2 // tile.b_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_2) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_2)) else gpu.tile // 2 // tile.b_2)"
+                            " if config.variant_2 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -5931,7 +7141,9 @@ DESCRIPTION = runtime.Description(
                         " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                        " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(H, min(gpu.tile // 2 // (tile.d_2 * tile.b_2), H * cdiv(B + 1, tile.b_2) //"
+                        " (2 * gpu.sms))) if config.variant_2 == 'segments' else fit(H, 2 * gpu.tile // tile.d_2)"
                         " if config.variant_2 == 'split' else fit(H, 2 * gpu.tile // next_power_of_2(D))"
                         " if config.variant_2 == 'row' else fit(H, 2 * gpu.tile // tile.d_2)"
                     ),
@@ -5944,8 +7156,10 @@ DESCRIPTION = runtime.Description(
                             " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
-                            " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
-                            " if config.variant_2 == 'split'"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(H, 4 * min(gpu.tile // 2 // (tile.d_2 * tile.b_2), H * cdiv(B + 1, tile.b_2) //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'segments'"
+                            " else fit(H, 2 * gpu.tile // tile.d_2) if config.variant_2 == 'split'"
                             " else fit(H, min(2 * gpu.tile // next_power_of_2(D), gpu.tile // 2 //"
                             " next_power_of_2(D))) if config.variant_2 == 'row'"
                             " else fit(H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
@@ -5965,11 +7179,13 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // (tile.h_2 * tile.d_2))"
                         " if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.b_2))"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
                         " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * next_power_of_2(D)))"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * next_power_of_2(D)))"
                         " if config.variant_2 == 'row' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
                     ),
                     alternatives=(
                         (
@@ -5983,12 +7199,116 @@ DESCRIPTION = runtime.Description(
                             " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens_row'"
                             " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
                             " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.b_2)))"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
                             " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D)),"
-                            " gpu.tile // 2 // (tile.h_2 * next_power_of_2(D)))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.h_2 * tile.d_2)))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.h_2 * next_power_of_2(D)))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 // (tile.h_2 * tile.d_2)))"
+                        ),
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D)))"
+                            " if min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D)) > 1"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2), N * cdiv(H, tile.h_2) // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.b_2)))"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.h_2 * next_power_of_2(D)))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 // (tile.h_2 * tile.d_2)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.t_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms //"
+                        " max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1), 1))"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, tile.t_2), max((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(H, tile.h_2) * (B + 1), 1), 1)) if config.variant_2 == 'row'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1), 1))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(H, tile.h_2) * (B + 1), 1), 1)) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1), 1))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_2 // 512,"
+                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
+                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            " else fit(16, max(launch.elements_tokens_2 // 512,"
+                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
+                            " else fit(16, max(launch.elements_segments_2 // 512,"
+                            " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
+                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
                         ),
                     ),
                     group="_2",
@@ -6014,74 +7334,9 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.dg if want_dg else 0) >= 0"
                         " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 3"
                         " if launch.elements_tokens_2 <= 2048 else 1) if config.variant_2 == 'tokens' else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "split.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms //"
-                        " max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)) if config.variant_2 == 'split'"
-                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(H, tile.h_2) * (B + 1), 1)) if config.variant_2 == 'row'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else 1 if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " (4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)))"
-                            " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " ((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(H, tile.h_2) * (B + 1), 1))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens'"
-                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
-                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
-                        " if config.variant_2 == 'split' else"
-                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
-                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
-                        " if gpu.tile < launch.elements_looped_2"
-                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
-                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
-                            " else fit(16, max(launch.elements_tokens_2 // 512,"
-                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
-                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
-                            " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
-                            " else fit(32, launch.elements_looped_2 // 1024)"
-                        ),
+                        " if config.variant_2 == 'segments' else (3 if launch.elements_split_2 <= 2048 else 1)"
+                        " if config.variant_2 == 'split' else (3 if launch.elements_row_2 <= 1365 else 1)"
+                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 1365 else 1"
                     ),
                     group="_2",
                 ),
@@ -6105,9 +7360,15 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 * tile.h_2 *"
                         " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'tokens'"
+                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 * tile.d_2"
+                        " * tile.b_2 > 16384 * gpu.sms or"
+                        " max(cdiv(D, tile.d_2), cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2)) > 2)"
+                        " and cdiv(H, tile.h_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2 <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'segments'"
                         " else (('late' if (cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 *"
                         " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
                         " and cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
                         " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'split' else"
@@ -6116,7 +7377,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                         " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
                         " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
                         " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
                         " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
@@ -6125,7 +7386,7 @@ DESCRIPTION = runtime.Description(
                         " if gpu.pdl else 'none') if config.variant_2 == 'row'"
                         " else ('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 >"
                         " 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
-                        " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
+                        " cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2)) > 2)"
                         " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 <= 32768 *"
                         " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -6154,6 +7415,32 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 160.0) * fitted.scan_loop_latency"
                 " + 0.0 / rate.mma + estimate.part14_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
                 " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part2_loop_hopper_1 +"
+                " estimate.part0_loop_hopper_1 + 4 * estimate.part4_loop_hopper_1 + bytes_of(T) *"
+                " estimate.part4_loop_hopper_1 + estimate.part5_loop_hopper_1 + estimate.part6_loop_hopper_1 +"
+                " estimate.part8_loop_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part9_loop_hopper_1 + float(estimate.part2_loop_hopper_1) *"
+                " estimate.part10_loop_hopper_1 + estimate.part9_loop_hopper_1 +"
+                " float(4 * estimate.part4_loop_hopper_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(4 * next_power_of_2(D)), 1.0) +"
+                " float(bytes_of(T) * estimate.part4_loop_hopper_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0) +"
+                " float(estimate.part5_loop_hopper_1 * tiles(E, tile.e_1)) * max(32.0 / float(bytes_of(U)), 1.0) +"
+                " float(estimate.part6_loop_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " (estimate.part11_loop_hopper_1 if abs(estimate.part11_loop_hopper_1) >= 4.611686018427388e+18"
+                " else float(estimate.part8_loop_hopper_1)) * estimate.part10_loop_hopper_1) / rate.l2,"
+                " float(estimate.part12_loop_hopper_1 * estimate.part3_loop_hopper_1) *"
+                " (estimate.part15_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part12_loop_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part14_loop_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (next_power_of_2(D) * 2 + tile.e_1 * 2) + 1024),"
+                " 32))), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part3_loop_hopper_1) *"
+                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.d_1)) * 1.0)) * fitted.scan_hopper_loop_latency"
+                " + 0.0 / rate.mma + estimate.part15_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop_hopper'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_stepwise_1 + estimate.part2_stepwise_1 +"
                 " estimate.part0_stepwise_1 + 4 * estimate.part4_stepwise_1 + bytes_of(T) * estimate.part4_stepwise_1"
@@ -6194,7 +7481,7 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part21) / max(min(min(rate.registers /"
                 " (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_replay_latency + 0.0"
+                " (float(estimate.part3) * ((600.0 / float(config.stages) + 400.0) * fitted.scan_replay_latency + 0.0"
                 " / rate.mma + estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
@@ -6323,6 +7610,26 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, estimate.part100_tokens_2) + fitted.nest_not_overlapped *"
                 " (estimate.part72_tokens_2 + estimate.part95_tokens_2 + estimate.part100_tokens_2) if want_dbeta"
                 " or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36_segments_2 + estimate.part37_segments_2 +"
+                " estimate.part36_segments_2 + estimate.part37_segments_2 + estimate.part2_segments_2 +"
+                " float(estimate.part0_segments_2 * 4) + float(estimate.part38_segments_2 * 4) *"
+                " max(1.0 - estimate.part1_segments_2 / max(float(estimate.part38_segments_2 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part0_segments_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part0_segments_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_segments_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part38_segments_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part46_segments_2, estimate.part72_segments_2,"
+                " (estimate.part73_segments_2 * (estimate.part76_segments_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part39_segments_2) *"
+                " (0.0 + log2(float(estimate.part9_segments_2)) * 1.0 + log2(float(estimate.part9_segments_2)) * 1.0 +"
+                " log2(float(estimate.part9_segments_2)) * 1.0 + log2(float(estimate.part9_segments_2)) * 1.0) + 0.0 +"
+                " 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part71_segments_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part45_segments_2) +"
+                " max(estimate.part73_segments_2 * estimate.part76_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part77_segments_2) + fitted.nest_not_overlapped *"
+                " (estimate.part46_segments_2 + estimate.part72_segments_2 + estimate.part77_segments_2) if want_dg"
+                " or want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'segments'"
                 " else 0.0 + (estimate.part0_split_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_2 *"
                 " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) + estimate.part1_split_2 +"
@@ -6342,9 +7649,10 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part39_split_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
                 " estimate.part71_split_2, estimate.part92_split_2,"
                 " (estimate.part93_split_2 * (estimate.part95_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part69_split_2 * (0.0 + estimate.part96_split_2 + estimate.part96_split_2 +"
-                " estimate.part96_split_2 + estimate.part96_split_2) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part91_split_2 * estimate.part36_split_2 + estimate.part70_split_2) +"
+                " (0.0 + float(estimate.part64_split_2) *"
+                " (0.0 + estimate.part96_split_2 + estimate.part96_split_2 + estimate.part96_split_2 +"
+                " estimate.part96_split_2) + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part91_split_2 *"
+                " estimate.part36_split_2 + estimate.part70_split_2) +"
                 " max(estimate.part93_split_2 * estimate.part95_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part97_split_2) + fitted.nest_not_overlapped *"
                 " (estimate.part71_split_2 + estimate.part92_split_2 + estimate.part97_split_2) if want_dbeta"
@@ -6361,13 +7669,12 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
                 " estimate.part29_row_2, estimate.part53_row_2,"
                 " (estimate.part54_row_2 * (estimate.part55_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5_row_2) *"
-                " (0.0 + log2(float(estimate.part16_row_2)) * 1.0 + log2(float(estimate.part16_row_2)) * 1.0 +"
-                " log2(float(estimate.part16_row_2)) * 1.0 + log2(float(estimate.part16_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part52_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part28_row_2) +"
-                " max(estimate.part54_row_2 * estimate.part55_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part56_row_2) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part6_row_2 * (0.0 + log2(float(estimate.part16_row_2)) * 1.0 +"
+                " log2(float(estimate.part16_row_2)) * 1.0 + log2(float(estimate.part16_row_2)) * 1.0 +"
+                " log2(float(estimate.part16_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part52_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_row_2) + max(estimate.part54_row_2 * estimate.part55_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part56_row_2) + fitted.nest_not_overlapped *"
                 " (estimate.part29_row_2 + estimate.part53_row_2 + estimate.part56_row_2) if want_dg or want_dbeta"
                 " or want_dq or want_dk else 0.0) if config.variant_2 == 'row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
@@ -6381,7 +7688,7 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part35_looped_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
                 " estimate.part44_looped_2, estimate.part70_looped_2,"
                 " (estimate.part71_looped_2 * (estimate.part74_looped_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part42_looped_2 *"
+                " (0.0 + float(estimate.part36_looped_2) *"
                 " (0.0 + log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0 +"
                 " log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0) + 0.0 + 0.0"
                 " + 0.0) * fitted.nest_shuffle_latency + estimate.part69_looped_2 *"
@@ -6397,8 +7704,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride4.s_checkpoints",
                     (
-                        "H * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
+                        "H * D * E if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
                     ),
                 ),
                 ("stride3.s_checkpoints", "D * E if H > 1 else 0"),
@@ -6407,8 +7715,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_checkpoints",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * H * D * E"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * H * D * E"
                     ),
                 ),
                 ("aligned.t9", "True"),
@@ -6439,8 +7748,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride5.s_chunk",
                     (
-                        "B * H * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
+                        "B * H * D * E if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
                     ),
                 ),
                 ("stride4.s_chunk", "H * D * E if B > 1 else 0"),
@@ -6450,23 +7760,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_chunk",
                     (
-                        "(1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) * B * H * D * E"
+                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " * B * H * D * E"
                     ),
                 ),
                 ("launch.elements_loop_1", "tile.h_1 * next_power_of_2(D) * tile.e_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "B * H * E * D"),
                 ("estimate.part2_loop_1", "4 * min(estimate.part1_loop_1, B * H * D * E) if given.first else 0"),
-                ("estimate.part3_loop_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_loop_1", "min(B * H * D * estimate.part3_loop_1, N * H * D)"),
                 ("estimate.part5_loop_1", "bytes_of(U) * min(B * H * estimate.part3_loop_1, N * H)"),
                 ("estimate.part6_loop_1", "bytes_of(T) * min(B * H * E * estimate.part3_loop_1, N * H * E)"),
                 (
                     "estimate.part7_loop_1",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * H"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * H"
                     ),
                 ),
                 (
@@ -6509,21 +7821,86 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_dram", "1.53"),
                 ("fitted.scan_loop_latency", "1.51"),
                 ("fitted.scan_loop_issue", "2.19"),
+                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_loop_hopper_1", "B * H * E * D"),
+                (
+                    "estimate.part2_loop_hopper_1",
+                    "4 * min(estimate.part1_loop_hopper_1, B * H * D * E) if given.first else 0",
+                ),
+                ("estimate.part3_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part4_loop_hopper_1", "min(B * H * D * estimate.part3_loop_hopper_1, N * H * D)"),
+                ("estimate.part5_loop_hopper_1", "bytes_of(U) * min(B * H * estimate.part3_loop_hopper_1, N * H)"),
+                (
+                    "estimate.part6_loop_hopper_1",
+                    "bytes_of(T) * min(B * H * E * estimate.part3_loop_hopper_1, N * H * E)",
+                ),
+                (
+                    "estimate.part7_loop_hopper_1",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * H"
+                    ),
+                ),
+                (
+                    "estimate.part8_loop_hopper_1",
+                    (
+                        "4 * min(estimate.part1_loop_hopper_1 * estimate.part3_loop_hopper_1,"
+                        " estimate.part7_loop_hopper_1 * D * E)"
+                    ),
+                ),
+                (
+                    "estimate.part9_loop_hopper_1",
+                    "float(estimate.part0_loop_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part10_loop_hopper_1", "max(32.0 / float(4 * tile.e_1), 1.0)"),
+                (
+                    "estimate.part11_loop_hopper_1",
+                    (
+                        "4.0 * min(float(B * H) * float(E) * float(D) * float(estimate.part3_loop_hopper_1),"
+                        " float(estimate.part7_loop_hopper_1) * float(D) * float(E))"
+                    ),
+                ),
+                ("estimate.part12_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part13_loop_hopper_1", "max(tile.e_1 * lanes.d_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part14_loop_hopper_1",
+                    (
+                        "32.0 + 1.5 * float(tile.e_1) * float(next_power_of_2(D)) * 1.0 /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part15_loop_hopper_1",
+                    (
+                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 3 *"
+                        " max(next_power_of_2(D) * tile.e_1, config.warps_1 * gpu.warp_size) + 2 *"
+                        " max(tile.e_1, config.warps_1 * gpu.warp_size) + next_power_of_2(D) * 24 + tile.e_1 * 2 + 2 *"
+                        " config.warps_1 * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d_1) + 2 *"
+                        " estimate.part13_loop_hopper_1) + 2.0 * (log2(float(lanes.d_1)) * 1.0) *"
+                        " float(estimate.part13_loop_hopper_1) - 0.0) * fitted.scan_hopper_loop_issue + 4.0 *"
+                        " max(estimate.part14_loop_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * H * E * D"),
                 (
                     "estimate.part2_stepwise_1",
                     "4 * min(estimate.part1_stepwise_1, B * H * D * E) if given.first else 0",
                 ),
-                ("estimate.part3_stepwise_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_stepwise_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_stepwise_1", "min(B * H * D * estimate.part3_stepwise_1, N * H * D)"),
                 ("estimate.part5_stepwise_1", "bytes_of(U) * min(B * H * estimate.part3_stepwise_1, N * H)"),
                 ("estimate.part6_stepwise_1", "bytes_of(T) * min(B * H * E * estimate.part3_stepwise_1, N * H * E)"),
                 (
                     "estimate.part7_stepwise_1",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * H"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * H"
                     ),
                 ),
                 (
@@ -6557,15 +7934,15 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * E * D"),
                 ("estimate.part2", "4 * min(estimate.part1, B * H * D * E)"),
-                ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part3, N * H * E)"),
                 ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
                 ("estimate.part6", "min(B * H * estimate.part3, N * H)"),
                 (
                     "estimate.part7",
                     (
-                        "6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                        " else 3 if N >> 5 >= B + 1 - 1 else 2"
+                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
                     ),
                 ),
                 ("estimate.part8", "(1 << estimate.part7) * B * H"),
@@ -6598,8 +7975,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "(float(2 * max(1, config.warps * gpu.warp_size) + 15 *"
-                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 7 *"
+                        "(float(2 * max(1, config.warps * gpu.warp_size) + 18 *"
+                        " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 9 *"
                         " max(tile.h * tile.e, config.warps * gpu.warp_size) + 21 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 19 *"
                         " max(tile.h, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
@@ -9255,6 +10632,591 @@ DESCRIPTION = runtime.Description(
                     "log2(float(min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2))) * 1.0",
                 ),
                 ("estimate.part100_tokens_2", "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_segments_2", "tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2"),
+                ("estimate.part0_segments_2", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_segments_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_segments_2",
+                    (
+                        "float(estimate.part0_segments_2 * 4) *"
+                        " max(1.0 - estimate.part1_segments_2 / max(float(estimate.part0_segments_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_segments_2",
+                    (
+                        "gcd(16, B + 1, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
+                        " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
+                        " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
+                        " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_segments_2",
+                    "max(estimate.part3_segments_2 if estimate.part3_segments_2 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part5_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.t9, stride1.t9) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part6_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part7_segments_2",
+                    (
+                        "max(min(estimate.part6_segments_2, tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_segments_2",
+                    "cdiv(tile.b_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part7_segments_2)))",
+                ),
+                (
+                    "estimate.part9_segments_2",
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_segments_2, tile.b_2))",
+                ),
+                (
+                    "estimate.part10_segments_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_segments_2,"
+                        " tile.d_2 * tile.b_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_segments_2,"
+                        " tile.h_2 * tile.d_2 * tile.b_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part12_segments_2",
+                    (
+                        "estimate.part8_segments_2 * cdiv(tile.d_2, estimate.part9_segments_2) *"
+                        " estimate.part10_segments_2 * estimate.part11_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part13_segments_2",
+                    (
+                        "(1.0 if estimate.part5_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part14_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_2",
+                    (
+                        "(1.0 if estimate.part16_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part18_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part18_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part20_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.g, stride1.g) < 16"
+                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_segments_2",
+                    "float(estimate.part8_segments_2 * estimate.part10_segments_2 * estimate.part11_segments_2)",
+                ),
+                (
+                    "estimate.part23_segments_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + estimate.part13_segments_2 + estimate.part15_segments_2 +"
+                        " estimate.part17_segments_2 + estimate.part19_segments_2 +"
+                        " float(estimate.part12_segments_2 + estimate.part12_segments_2 + estimate.part12_segments_2 +"
+                        " estimate.part12_segments_2) + fitted.nest_registers * float(estimate.part12_segments_2), 0.0"
+                        " + (1.0 if estimate.part6_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_segments_2) +"
+                        " (1.0 if estimate.part20_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_segments_2) + estimate.part15_segments_2 + estimate.part13_segments_2"
+                        " + estimate.part19_segments_2 + estimate.part17_segments_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part12_segments_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part21_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22_segments_2 + 0.0 + fitted.nest_registers * estimate.part22_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part24_segments_2",
+                    (
+                        "min(min(estimate.part23_segments_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part25_segments_2", "config.stages_2 if estimate.part7_segments_2 > 1 else 1"),
+                ("estimate.part26_segments_2", "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_2)))"),
+                ("estimate.part27_segments_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part28_segments_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part29_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part30_segments_2",
+                    (
+                        "float(max(estimate.part29_segments_2, 1)) /"
+                        " float(cdiv(max(estimate.part29_segments_2, 1), tile.t_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_segments_2",
+                    (
+                        "estimate.part26_segments_2 * estimate.part27_segments_2 * estimate.part28_segments_2 *"
+                        " estimate.part30_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part32_segments_2",
+                    "estimate.part26_segments_2 * estimate.part28_segments_2 * estimate.part30_segments_2 * 4.0",
+                ),
+                (
+                    "estimate.part33_segments_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part24_segments_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part25_segments_2 - 1) *"
+                        " (0.0 + estimate.part31_segments_2 * 4.0 + estimate.part31_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part31_segments_2 * 4.0 + estimate.part31_segments_2 * float(bytes_of(T))), 0.0 *"
+                        " (0.0 + estimate.part31_segments_2 * 4.0 + estimate.part31_segments_2 * 4.0 +"
+                        " estimate.part31_segments_2 * float(bytes_of(T)) + estimate.part31_segments_2 * 4.0 +"
+                        " estimate.part31_segments_2 * float(bytes_of(T)) + estimate.part31_segments_2 * 4.0)), 0.0),"
+                        " float(estimate.part25_segments_2 - 1) * (0.0 + estimate.part32_segments_2)), 1.0)), 32.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part34_segments_2", "tiles(H, tile.h_2) * tiles(B + 1, tile.b_2)"),
+                (
+                    "estimate.part35_segments_2",
+                    "min(estimate.part33_segments_2 / float(cdiv(estimate.part34_segments_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part36_segments_2",
+                    (
+                        "estimate.part2_segments_2 + 1.0 * float(estimate.part0_segments_2 * 4) *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(float(estimate.part0_segments_2 * 4) * estimate.part35_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_segments_2",
+                    (
+                        "float(estimate.part0_segments_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part0_segments_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(float(estimate.part0_segments_2 * bytes_of(T)) * estimate.part35_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part38_segments_2", "min(H * N, N * H)"),
+                ("estimate.part39_segments_2", "cdiv(D, tile.d_2) * cdiv(estimate.part29_segments_2, tile.t_2)"),
+                ("estimate.part40_segments_2", "float(estimate.part39_segments_2 * cdiv(D, tile.d_2))"),
+                (
+                    "estimate.part41_segments_2",
+                    (
+                        "estimate.part31_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part42_segments_2",
+                    (
+                        "estimate.part31_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.q == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part43_segments_2",
+                    (
+                        "estimate.part31_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.dkey) else 1.0)"
+                        " if stride2.dkey == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.dkey) else 1.0)"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part44_segments_2",
+                    (
+                        "estimate.part31_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.k == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45_segments_2",
+                    (
+                        "(0.0 + estimate.part40_segments_2 *"
+                        " (0.0 + estimate.part41_segments_2 + estimate.part42_segments_2 + estimate.part43_segments_2"
+                        " + estimate.part44_segments_2) + float(estimate.part39_segments_2) *"
+                        " (0.0 + estimate.part31_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.readout)"
+                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part31_segments_2"
+                        " * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part30_segments_2 if stride3.g == 1 else 1.0),"
+                        " estimate.part28_segments_2 * (estimate.part30_segments_2"
+                        " if estimate.part28_segments_2 >= float(stride3.g) else 1.0) if stride2.g == 1 else 1.0),"
+                        " estimate.part27_segments_2 * (estimate.part28_segments_2"
+                        " if estimate.part27_segments_2 >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + estimate.part42_segments_2 + estimate.part41_segments_2 +"
+                        " estimate.part44_segments_2 + estimate.part43_segments_2 +"
+                        " (estimate.part31_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part31_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part31_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part30_segments_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part27_segments_2 *"
+                        " (estimate.part28_segments_2 if estimate.part27_segments_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
+                        " float(cdiv(estimate.part29_segments_2, tile.t_2)) *"
+                        " (0.0 + estimate.part32_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_segments_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part28_segments_2 *"
+                        " (estimate.part30_segments_2 if estimate.part28_segments_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part26_segments_2 * estimate.part28_segments_2 * estimate.part30_segments_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part30_segments_2 if stride2.dbeta == 1 else 1.0),"
+                        " estimate.part28_segments_2 * (estimate.part30_segments_2"
+                        " if estimate.part28_segments_2 >= float(stride2.dbeta) else 1.0) if stride1.dbeta == 1"
+                        " else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_segments_2 - estimate.part24_segments_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part39_segments_2 * cdiv(D, tile.d_2), estimate.part39_segments_2,"
+                        " cdiv(D, tile.d_2), cdiv(estimate.part29_segments_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part46_segments_2",
+                    "float(cdiv(estimate.part34_segments_2, gpu.sms)) * estimate.part45_segments_2 / rate.clock",
+                ),
+                (
+                    "estimate.part47_segments_2",
+                    "cdiv(tile.b_2 * tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part48_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_segments_2)",
+                ),
+                (
+                    "estimate.part49_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part5_segments_2)) +"
+                        " (0.0 if min(estimate.part5_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part14_segments_2)) +"
+                        " (0.0 if min(estimate.part14_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part51_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part16_segments_2)) +"
+                        " (0.0 if min(estimate.part16_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part52_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part18_segments_2)) +"
+                        " (0.0 if min(estimate.part18_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part53_segments_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                (
+                    "estimate.part54_segments_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)",
+                ),
+                (
+                    "estimate.part55_segments_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)",
+                ),
+                (
+                    "estimate.part56_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if estimate.part53_segments_2 < 16"
+                        " else estimate.part53_segments_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part54_segments_2 < 16"
+                        " else estimate.part54_segments_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part55_segments_2 < 16"
+                        " else estimate.part55_segments_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part57_segments_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part58_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                ),
+                (
+                    "estimate.part59_segments_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part60_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if estimate.part57_segments_2 < 16"
+                        " else estimate.part57_segments_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2 if estimate.part58_segments_2 < 16"
+                        " else estimate.part58_segments_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2 if estimate.part59_segments_2 < 16"
+                        " else estimate.part59_segments_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part61_segments_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part62_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part63_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part64_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if estimate.part61_segments_2 < 16"
+                        " else estimate.part61_segments_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2 if estimate.part62_segments_2 < 16"
+                        " else estimate.part62_segments_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2 if estimate.part63_segments_2 < 16"
+                        " else estimate.part63_segments_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part65_segments_2",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part7_segments_2, tile.b_2))",
+                ),
+                (
+                    "estimate.part66_segments_2",
+                    (
+                        "estimate.part22_segments_2 * (fitted.nest_shuffle * log2(float(estimate.part65_segments_2)) +"
+                        " (fitted.nest_across_warps if estimate.part9_segments_2 > estimate.part65_segments_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part67_segments_2", "cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part68_segments_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part69_segments_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part70_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part68_segments_2 < 16"
+                        " else estimate.part68_segments_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part69_segments_2 < 16"
+                        " else estimate.part69_segments_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part71_segments_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part40_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part12_segments_2 * 16) +"
+                        " (0.0 + estimate.part49_segments_2 + estimate.part50_segments_2 + estimate.part51_segments_2"
+                        " + estimate.part52_segments_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part25_segments_2 > 1"
+                        " else 0.0))) + float(estimate.part39_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part12_segments_2 *"
+                        " ((10 if want_dg else 0) + 9 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
+                        " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part8_segments_2 *"
+                        " estimate.part10_segments_2 * estimate.part11_segments_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_segments_2,"
+                        " estimate.part6_segments_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part20_segments_2)) +"
+                        " (0.0 if min(estimate.part20_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0 + estimate.part50_segments_2 +"
+                        " estimate.part49_segments_2 + estimate.part52_segments_2 + estimate.part51_segments_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part56_segments_2)) +"
+                        " (0.0 if min(estimate.part56_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part60_segments_2)) +"
+                        " (0.0 if min(estimate.part60_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12_segments_2, estimate.part64_segments_2)) +"
+                        " (0.0 if min(estimate.part64_segments_2, estimate.part47_segments_2) == 0"
+                        " else estimate.part48_segments_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part66_segments_2 + estimate.part66_segments_2 + estimate.part66_segments_2"
+                        " + estimate.part66_segments_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(cdiv(estimate.part29_segments_2, tile.t_2)) *"
+                        " (fitted.nest_issue * float(estimate.part8_segments_2 * estimate.part10_segments_2 *"
+                        " estimate.part11_segments_2 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_segments_2 *"
+                        " estimate.part10_segments_2 * estimate.part11_segments_2, estimate.part21_segments_2)) +"
+                        " (0.0 if min(estimate.part21_segments_2, estimate.part67_segments_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22_segments_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_segments_2 * estimate.part10_segments_2 *"
+                        " estimate.part11_segments_2, estimate.part70_segments_2)) +"
+                        " (0.0 if min(estimate.part70_segments_2, estimate.part67_segments_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22_segments_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part25_segments_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part8_segments_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_segments_2",
+                    (
+                        "float(cdiv(estimate.part34_segments_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part71_segments_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part73_segments_2",
+                    (
+                        "max(float(cdiv(estimate.part34_segments_2, gpu.sms)) / estimate.part33_segments_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part74_segments_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25_segments_2 - 1)))",
+                ),
+                ("estimate.part75_segments_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part76_segments_2",
+                    (
+                        "0.0 + estimate.part40_segments_2 * estimate.part74_segments_2 +"
+                        " float(estimate.part39_segments_2) * (2.0 / estimate.part75_segments_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part75_segments_2) +"
+                        " float(cdiv(estimate.part29_segments_2, tile.t_2)) * estimate.part74_segments_2 + 1.0 *"
+                        " (0.0 / estimate.part75_segments_2)"
+                    ),
+                ),
+                ("estimate.part77_segments_2", "float(estimate.part34_segments_2) * fitted.nest_dispatch / rate.clock"),
                 ("launch.elements_split_2", "tile.t_2 * tile.h_2 * tile.d_2"),
                 (
                     "estimate.part0_split_2",
@@ -9272,17 +11234,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_split_2",
                     "tiles(H, tile.h_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
                 ),
-                ("estimate.part4_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part5_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part6_split_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part4_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(estimate.part4_split_2, tile.t_2), split.t_2))"),
+                ("estimate.part6_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part7_split_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
                 (
                     "estimate.part8_split_2",
-                    "float(estimate.part7_split_2) / float(cdiv(estimate.part7_split_2, tile.t_2))",
+                    "float(max(estimate.part4_split_2, 1)) / float(cdiv(max(estimate.part4_split_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part9_split_2",
-                    "1.0 * estimate.part5_split_2 * estimate.part6_split_2 * estimate.part8_split_2",
+                    "1.0 * estimate.part6_split_2 * estimate.part7_split_2 * estimate.part8_split_2",
                 ),
                 ("estimate.part10_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
                 (
@@ -9354,30 +11316,30 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part20_split_2",
                     (
-                        "(0.0 + float(estimate.part4_split_2) *"
-                        " (0.0 + estimate.part9_split_2 * 4.0 *"
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part9_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.readout) else 1.0)"
-                        " if stride2.readout == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride3.readout == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.readout) else 1.0)"
                         " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.g == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride3.g == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part9_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dg) else 1.0)"
-                        " if stride2.dg == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dg) else 1.0)"
+                        " if stride3.dg == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part18_split_2 - min(min(estimate.part18_split_2, 255.0),"
                         " estimate.part19_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part4_split_2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(cdiv(estimate.part4_split_2, tile.t_2), split.t_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -9411,7 +11373,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
                         " (fitted.nest_issue * float(estimate.part16_split_2 * ((10 if want_dg else 0) + 2)) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part13_split_2)) /"
                         " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part17_split_2)) +"
@@ -9449,8 +11411,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35_split_2",
                     (
-                        "0.0 + float(estimate.part4_split_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_split_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part5_split_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_split_2 - 1)))) + 1.0 *"
                         " (0.0 / estimate.part34_split_2)"
                     ),
                 ),
@@ -9600,7 +11562,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part57_split_2",
                     "config.stages_2 if max(min(estimate.part43_split_2, estimate.part14_split_2), 1) > 1 else 1",
                 ),
-                ("estimate.part58_split_2", "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * 4.0"),
+                ("estimate.part58_split_2", "1.0 * estimate.part7_split_2 * estimate.part8_split_2 * 4.0"),
                 (
                     "estimate.part59_split_2",
                     (
@@ -9640,93 +11602,94 @@ DESCRIPTION = runtime.Description(
                         " max(float(estimate.part39_split_2 * bytes_of(T)) * estimate.part61_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part64_split_2", "cdiv(D, tile.d_2) * estimate.part4_split_2 * cdiv(D, tile.d_2)"),
                 (
-                    "estimate.part65_split_2",
-                    (
-                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.t9 == 1 else 1.0),"
-                        " estimate.part6_split_2 * (estimate.part8_split_2"
-                        " if estimate.part6_split_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1 else 1.0),"
-                        " estimate.part5_split_2 * (estimate.part6_split_2"
-                        " if estimate.part5_split_2 >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0"
-                    ),
+                    "estimate.part64_split_2",
+                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part4_split_2, tile.t_2), split.t_2)",
                 ),
+                ("estimate.part65_split_2", "float(estimate.part64_split_2 * cdiv(D, tile.d_2))"),
                 (
                     "estimate.part66_split_2",
                     (
-                        "estimate.part9_split_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.q == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.t9 == 1 else 1.0),"
+                        " estimate.part7_split_2 * (estimate.part8_split_2"
+                        " if estimate.part7_split_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1 else 1.0),"
+                        " estimate.part6_split_2 * (estimate.part7_split_2"
+                        " if estimate.part6_split_2 >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part67_split_2",
                     (
-                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.dkey == 1 else 1.0),"
-                        " estimate.part6_split_2 * (estimate.part8_split_2"
-                        " if estimate.part6_split_2 >= float(stride3.dkey) else 1.0) if stride2.dkey == 1 else 1.0),"
-                        " estimate.part5_split_2 * (estimate.part6_split_2"
-                        " if estimate.part5_split_2 >= float(stride2.dkey) else 1.0) if stride1.dkey == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0"
+                        "estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.q == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part68_split_2",
                     (
+                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.dkey == 1 else 1.0),"
+                        " estimate.part7_split_2 * (estimate.part8_split_2"
+                        " if estimate.part7_split_2 >= float(stride3.dkey) else 1.0) if stride2.dkey == 1 else 1.0),"
+                        " estimate.part6_split_2 * (estimate.part7_split_2"
+                        " if estimate.part6_split_2 >= float(stride2.dkey) else 1.0) if stride1.dkey == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_split_2",
+                    (
                         "estimate.part9_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.k == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.k) else 1.0)"
+                        " if stride3.k == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part69_split_2", "float(cdiv(D, tile.d_2) * estimate.part4_split_2)"),
                 (
                     "estimate.part70_split_2",
                     (
-                        "(0.0 + float(estimate.part4_split_2) *"
-                        " (0.0 + estimate.part58_split_2 *"
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part58_split_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.readout_2) else 1.0)"
                         " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6_split_2 * estimate.part8_split_2 * float(bytes_of(U)) *"
+                        " (1.0 * estimate.part7_split_2 * estimate.part8_split_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " float(estimate.part64_split_2) *"
-                        " (0.0 + estimate.part65_split_2 + estimate.part66_split_2 + estimate.part67_split_2 +"
-                        " estimate.part68_split_2) + estimate.part69_split_2 *"
-                        " (0.0 + estimate.part66_split_2 + estimate.part65_split_2 + estimate.part68_split_2 +"
-                        " estimate.part67_split_2 + (estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " estimate.part65_split_2 * (0.0 + estimate.part66_split_2 + estimate.part67_split_2 +"
+                        " estimate.part68_split_2 + estimate.part69_split_2) + float(estimate.part64_split_2) *"
+                        " (0.0 + estimate.part67_split_2 + estimate.part66_split_2 + estimate.part69_split_2 +"
+                        " estimate.part68_split_2 + (estimate.part9_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride3.dq == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part9_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part6_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part5_split_2 *"
-                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dk) else 1.0)"
+                        " if stride3.dk == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part6_split_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part56_split_2 -"
                         " min(min(estimate.part56_split_2, 255.0), estimate.part19_split_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part4_split_2, estimate.part64_split_2, cdiv(D, tile.d_2) *"
-                        " estimate.part4_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                        " float(max(cdiv(cdiv(estimate.part4_split_2, tile.t_2), split.t_2), estimate.part64_split_2 *"
+                        " cdiv(D, tile.d_2), estimate.part64_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -9827,7 +11790,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part91_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
                         " (fitted.nest_issue * float(estimate.part45_split_2 * estimate.part46_split_2 * 2) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part45_split_2 * estimate.part46_split_2,"
                         " estimate.part40_split_2)) + (0.0"
@@ -9837,12 +11800,12 @@ DESCRIPTION = runtime.Description(
                         " if min(estimate.part76_split_2, estimate.part72_split_2) == 0 else estimate.part73_split_2))"
                         " / 1.0 if want_dbeta else 0.0)) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part57_split_2 > 1"
-                        " else 0.0))) + float(estimate.part64_split_2) *"
+                        " else 0.0))) + estimate.part65_split_2 *"
                         " (fitted.nest_issue * float(estimate.part48_split_2 * 16) +"
                         " (0.0 + estimate.part77_split_2 + estimate.part79_split_2 + estimate.part80_split_2 +"
                         " estimate.part81_split_2) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part57_split_2 > 1"
-                        " else 0.0))) + estimate.part69_split_2 *"
+                        " else 0.0))) + float(estimate.part64_split_2) *"
                         " (fitted.nest_issue * float(estimate.part48_split_2 *"
                         " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
                         " (3 if want_dk and normalise else 0)) + estimate.part45_split_2 * estimate.part46_split_2 *"
@@ -9883,10 +11846,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part95_split_2",
                     (
-                        "0.0 + float(estimate.part4_split_2) * estimate.part94_split_2 +"
-                        " float(estimate.part64_split_2) * estimate.part94_split_2 + estimate.part69_split_2 *"
-                        " (2.0 / estimate.part34_split_2) + float(cdiv(D, tile.d_2)) * (0.0 / estimate.part34_split_2)"
-                        " + 1.0 * (0.0 / estimate.part34_split_2)"
+                        "0.0 + estimate.part5_split_2 * estimate.part94_split_2 + estimate.part65_split_2 *"
+                        " estimate.part94_split_2 + float(estimate.part64_split_2) * (2.0 / estimate.part34_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part34_split_2) + 1.0 *"
+                        " (0.0 / estimate.part34_split_2)"
                     ),
                 ),
                 (
@@ -9912,12 +11875,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part3_row_2", "min(H * N, N * H)"),
                 ("estimate.part4_row_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part5_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part6_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part7_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part8_row_2", "float(estimate.part7_row_2) / float(cdiv(estimate.part7_row_2, tile.t_2))"),
-                ("estimate.part9_row_2", "1.0 * float(max(D, 1)) * estimate.part6_row_2 * estimate.part8_row_2"),
-                ("estimate.part10_row_2", "1.0 * estimate.part6_row_2 * estimate.part8_row_2 * 4.0"),
+                ("estimate.part5_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part6_row_2", "float(cdiv(cdiv(estimate.part5_row_2, tile.t_2), split.t_2))"),
+                ("estimate.part7_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                (
+                    "estimate.part8_row_2",
+                    "float(max(estimate.part5_row_2, 1)) / float(cdiv(max(estimate.part5_row_2, 1), tile.t_2))",
+                ),
+                ("estimate.part9_row_2", "1.0 * float(max(D, 1)) * estimate.part7_row_2 * estimate.part8_row_2"),
+                ("estimate.part10_row_2", "1.0 * estimate.part7_row_2 * estimate.part8_row_2 * 4.0"),
                 (
                     "estimate.part11_row_2",
                     (
@@ -10087,76 +12053,75 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28_row_2",
                     (
-                        "(0.0 + float(estimate.part5_row_2) *"
-                        " (0.0 + estimate.part9_row_2 * 4.0 *"
+                        "(0.0 + estimate.part6_row_2 * (0.0 + estimate.part9_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.readout) else 1.0)"
+                        " if stride3.readout == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.readout) else 1.0)"
                         " if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
                         " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.g == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.g) else 1.0)"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.g) else 1.0)"
                         " if stride2.g == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.readout_2) else 1.0)"
                         " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.t9 == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.t9) else 1.0)"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.t9) else 1.0)"
                         " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
                         " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * float(bytes_of(T))"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.q == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.q) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.q == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dkey == 1 else 1.0), estimate.part6_row_2"
-                        " * (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dkey) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dkey == 1 else 1.0), estimate.part7_row_2"
+                        " * (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.dkey) else 1.0)"
                         " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
                         " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.k == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.k) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.k == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part9_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dg == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dg) else 1.0)"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dg == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.dg) else 1.0)"
                         " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (1.0 * estimate.part6_row_2 * estimate.part8_row_2 * float(bytes_of(U)) *"
+                        " (1.0 * estimate.part7_row_2 * estimate.part8_row_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dbeta == 1"
-                        " else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.dbeta) else 1.0)"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
                         " (estimate.part9_row_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride3.dq == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.dq) else 1.0)"
                         " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
                         " (estimate.part9_row_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part6_row_2 *"
-                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride3.dk == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part7_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part26_row_2 - estimate.part27_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part5_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part5_row_2, tile.t_2), split.t_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -10247,7 +12212,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part52_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part5_row_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part6_row_2 *"
                         " (fitted.nest_issue * float(estimate.part19_row_2 *"
                         " ((10 if want_dg else 0) + 21 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
                         " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part17_row_2 *"
@@ -10313,8 +12278,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part55_row_2",
                     (
-                        "0.0 + float(estimate.part5_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part51_row_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part6_row_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part51_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -10520,10 +12485,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part23_looped_2", "config.stages_2 if estimate.part7_looped_2 > 1 else 1"),
                 ("estimate.part24_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 ("estimate.part25_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part26_looped_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part26_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
                 (
                     "estimate.part27_looped_2",
-                    "float(estimate.part26_looped_2) / float(cdiv(estimate.part26_looped_2, tile.t_2))",
+                    "float(max(estimate.part26_looped_2, 1)) / float(cdiv(max(estimate.part26_looped_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part28_looped_2",
@@ -10567,8 +12532,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part35_looped_2", "min(H * N, N * H)"),
-                ("estimate.part36_looped_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part37_looped_2", "cdiv(D, tile.d_2) * estimate.part36_looped_2 * cdiv(D, tile.d_2)"),
+                (
+                    "estimate.part36_looped_2",
+                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part26_looped_2, tile.t_2), split.t_2)",
+                ),
+                ("estimate.part37_looped_2", "float(estimate.part36_looped_2 * cdiv(D, tile.d_2))"),
                 (
                     "estimate.part38_looped_2",
                     (
@@ -10617,13 +12585,13 @@ DESCRIPTION = runtime.Description(
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part42_looped_2", "float(cdiv(D, tile.d_2) * estimate.part36_looped_2)"),
+                ("estimate.part42_looped_2", "float(cdiv(cdiv(estimate.part26_looped_2, tile.t_2), split.t_2))"),
                 (
                     "estimate.part43_looped_2",
                     (
-                        "(0.0 + float(estimate.part37_looped_2) *"
+                        "(0.0 + estimate.part37_looped_2 *"
                         " (0.0 + estimate.part38_looped_2 + estimate.part39_looped_2 + estimate.part40_looped_2 +"
-                        " estimate.part41_looped_2) + estimate.part42_looped_2 *"
+                        " estimate.part41_looped_2) + float(estimate.part36_looped_2) *"
                         " (0.0 + estimate.part28_looped_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
                         " if stride3.readout == 1 else 1.0), estimate.part25_looped_2 *"
@@ -10659,8 +12627,7 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dk == 1 else 1.0), estimate.part24_looped_2 *"
                         " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
-                        " float(estimate.part36_looped_2) *"
-                        " (0.0 + estimate.part29_looped_2 *"
+                        " estimate.part42_looped_2 * (0.0 + estimate.part29_looped_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27_looped_2"
                         " if stride2.readout_2 == 1 else 1.0), estimate.part25_looped_2 *"
                         " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride2.readout_2) else 1.0)"
@@ -10672,8 +12639,9 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part21_looped_2 - estimate.part22_looped_2) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part37_looped_2, cdiv(D, tile.d_2) * estimate.part36_looped_2,"
-                        " cdiv(D, tile.d_2), estimate.part36_looped_2, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part36_looped_2 * cdiv(D, tile.d_2), estimate.part36_looped_2,"
+                        " cdiv(D, tile.d_2), cdiv(cdiv(estimate.part26_looped_2, tile.t_2), split.t_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -10792,12 +12760,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part69_looped_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part37_looped_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part37_looped_2 *"
                         " (fitted.nest_issue * float(estimate.part11_looped_2 * 16) +"
                         " (0.0 + estimate.part47_looped_2 + estimate.part48_looped_2 + estimate.part49_looped_2 +"
                         " estimate.part50_looped_2) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23_looped_2 > 1"
-                        " else 0.0))) + estimate.part42_looped_2 *"
+                        " else 0.0))) + float(estimate.part36_looped_2) *"
                         " (fitted.nest_issue * float(estimate.part11_looped_2 *"
                         " ((10 if want_dg else 0) + 9 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
                         " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part9_looped_2 *"
@@ -10820,8 +12788,8 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part63_looped_2 + estimate.part63_looped_2 + estimate.part63_looped_2 +"
                         " estimate.part63_looped_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part36_looped_2) *"
-                        " (fitted.nest_issue * float(estimate.part9_looped_2 * estimate.part10_looped_2 * 2) +"
+                        " estimate.part42_looped_2 * (fitted.nest_issue *"
+                        " float(estimate.part9_looped_2 * estimate.part10_looped_2 * 2) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_2 * estimate.part10_looped_2,"
                         " estimate.part20_looped_2)) + (0.0"
                         " if min(estimate.part20_looped_2, estimate.part64_looped_2) == 0"
@@ -10856,10 +12824,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part74_looped_2",
                     (
-                        "0.0 + float(estimate.part37_looped_2) * estimate.part72_looped_2 + estimate.part42_looped_2 *"
+                        "0.0 + estimate.part37_looped_2 * estimate.part72_looped_2 + float(estimate.part36_looped_2) *"
                         " (2.0 / estimate.part73_looped_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part73_looped_2) + float(estimate.part36_looped_2) *"
-                        " estimate.part72_looped_2 + 1.0 * (0.0 / estimate.part73_looped_2)"
+                        " (0.0 / estimate.part73_looped_2) + estimate.part42_looped_2 * estimate.part72_looped_2 + 1.0"
+                        " * (0.0 / estimate.part73_looped_2)"
                     ),
                 ),
                 ("estimate.part75_looped_2", "float(estimate.part31_looped_2) * fitted.nest_dispatch / rate.clock"),
@@ -10894,6 +12862,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
                 "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
+                "config.variant_2 != 'segments' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
                 "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
@@ -10910,6 +12881,20 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
                 "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
+                    " and 4 * (next_power_of_2(D) * 2 + 2) <= gpu.shared_bytes // 2 and next_power_of_2(D) <= 2048"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.e_1 * next_power_of_2(D) <= 65536",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or 4 * tile.t_1 * (next_power_of_2(D) * 2 + tile.e_1 * 2) <= gpu.shared_bytes // 2"
+                ),
+                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
+                    " or config.warps_1 == 4 or config.warps_1 == 8"
+                ),
                 "config.variant_1 != 'stepwise' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'stepwise' or gpu.pdl or config.overlap_1 == 'none'",
             ),
@@ -10930,9 +12915,10 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat'"
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
+                "config.variant_2 != 'tokens_row_flat' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_h_d_2 <= next_power_of_2(N * H * D)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_flat' or tile.h_2 <= next_power_of_2(H)",
@@ -10950,6 +12936,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
+                "config.variant_2 != 'tokens_flat' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(H)",
@@ -10968,8 +12955,9 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
@@ -10983,7 +12971,24 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'tokens' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'tokens' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'segments' or tile.b_2 <= next_power_of_2(B + 1)",
+                "config.variant_2 != 'segments' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'segments' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'segments' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'segments' or"
+                    " min(64, next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(N))"
+                    " <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_segments_2"
+                ),
+                "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'segments' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'segments' or split.t_2 == 1",
                 "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'split' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
@@ -10998,6 +13003,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'split' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'split' or tile.b_2 == 1",
                 "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -11011,6 +13017,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'row' or tile.b_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
                 "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
@@ -11026,6 +13033,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'looped' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'looped' or tile.b_2 == 1",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -11037,9 +13045,29 @@ DESCRIPTION = runtime.Description(
                     " or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
                 ),
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'loop' or tile.t_1 == 1",
+                "config.variant_1 != 'loop' or lanes.d_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.e_1 <= next_power_of_2(E)",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
+                ),
+                "config.variant_1 != 'loop_hopper' or lanes.d_1 <= next_power_of_2(D)",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
+                    " or tile.e_1 * lanes.d_1 >= config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.e_1 * next_power_of_2(D) <= 128 * config.warps_1 * gpu.warp_size"
+                ),
+                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.h_1 == 1",
                 "config.variant_1 != 'stepwise' or tile.e_1 == 1",
                 "config.variant_1 != 'stepwise' or config.stages_1 == 1",
+                "config.variant_1 != 'stepwise' or tile.t_1 == 1",
                 "config.variant_1 != 'stepwise' or tile.h_1 == 1",
+                "config.variant_1 != 'stepwise' or lanes.d_1 == 1",
             ),
             scratch=(
                 runtime.Tensor(
@@ -11047,8 +13075,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "(N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5"
+                            " if N >> 9 >= B + 1 - 1 and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
                         ),
                         "H",
                         "D",
@@ -11065,8 +13094,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)"
+                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and E >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                            " and D >= 32 and E >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
+                            " else 2)"
                         ),
                         "B",
                         "H",
@@ -11101,6 +13131,39 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "kimi_delta_attention_backward_s_loop_hopper",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'loop_hopper' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "beta", "cu", "first", "s_checkpoints"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "N",
+                        "B",
+                        "next_power_of_2(D)",
+                        "tile.e_1",
+                        "lanes.d_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "divides(tile.e_1, E)",
+                        "divides(next_power_of_2(D), D)",
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t_1",
+                        "normalise",
+                        (
+                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
+                            " (tile.e_1 * next_power_of_2(D)), 1))"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
                     "kimi_delta_attention_backward_s_stepwise",
                     programs="tiles(B, 1) * tiles(H, 1) * tiles(E, 1) if config.variant_1 == 'stepwise' else 0",
                     warps="config.warps_1",
@@ -11108,7 +13171,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "g", "beta", "cu", "first", "s_copies_2_stepwise_1", "s_checkpoints"),
                     scalars=(),
                     values=(
-                        "tiles(E, 1)", "tiles(H, 1)", "D", "N", "B", "dtype(call.int)", "config.overlap_1",
+                        "tiles(E, 1)", "tiles(H, 1)", "D", "E", "N", "B", "dtype(call.int)", "config.overlap_1",
                         "fit(max(D, 1), 4096)", "given.first", "normalise",
                     ),
                 ),
@@ -11154,6 +13217,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t_h_d_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         "cdiv(tile.t_h_d_2, 16)",
                         "H",
                         "D",
@@ -11228,9 +13292,11 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "config.overlap_2",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dq",
                         "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dbeta",
                         "dtype(U)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -11258,6 +13324,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t_h_d_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         "cdiv(tile.t_h_d_2, 16)",
                         "H",
                         "D",
@@ -11300,6 +13367,8 @@ DESCRIPTION = runtime.Description(
                         "tile.t_2",
                         "tile.h_2",
                         "config.overlap_2",
+                        "want_dq",
+                        "normalise",
                         (
                             "1 if (16 // min(4, bytes_of(T))"
                             " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
@@ -11339,6 +13408,7 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
+                        "want_dk",
                         "tile.d_2",
                         (
                             "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
@@ -11462,7 +13532,6 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
                         "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -11514,6 +13583,7 @@ DESCRIPTION = runtime.Description(
                         "tile.h_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         (
                             "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
                             " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
@@ -11642,9 +13712,11 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "config.overlap_2",
-                        "cdiv(next_power_of_2(D), 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dq",
                         "normalise",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dbeta",
                         "dtype(U)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -11696,6 +13768,7 @@ DESCRIPTION = runtime.Description(
                         "tile.h_2",
                         "config.overlap_2",
                         "gpu.sms * (64 // config.warps_2)",
+                        "want_dg",
                         (
                             "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
                             " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
@@ -11792,6 +13865,8 @@ DESCRIPTION = runtime.Description(
                         "tile.t_2",
                         "tile.h_2",
                         "config.overlap_2",
+                        "want_dq",
+                        "normalise",
                         (
                             "1 if (16 // min(4, bytes_of(T))"
                             " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
@@ -11831,6 +13906,7 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
+                        "want_dk",
                         "tile.d_2",
                         (
                             "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
@@ -11954,13 +14030,66 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
                         "want_dq",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dk",
                         "want_dbeta",
                         "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_segments_segments",
+                    programs=(
+                        "tiles(H, tile.h_2) * tiles(B + 1, tile.b_2) if config.variant_2 == 'segments'"
+                        " and (want_dg or want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "t9", "dkey", "readout_2"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(B + 1, tile.b_2)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.h_2",
+                        "tile.b_2",
+                        (
+                            "gcd(16, B + 1, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
+                            " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
+                            " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, B + 1, D, stride3.readout, stride2.readout, stride3.g,"
+                            " stride2.g, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                            " stride3.k, stride2.k, stride3.dg if want_dg else 0, stride2.dg if want_dg"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "divides(tile.b_2, B + 1)",
+                        "config.overlap_2",
+                        "tile.d_2",
+                        "divides(tile.d_2, D)",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dg",
+                        (
+                            "gcd(16, B + 1, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, B + 1, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "normalise",
                     ),
                 ),
                 runtime.Launch(
@@ -12177,9 +14306,9 @@ DESCRIPTION = runtime.Description(
                             " if want_dk else 0) < 16 else 1"
                         ),
                         "tile.d_2",
+                        "config.stages_2",
                         "divides(tile.d_2, D)",
                         "tile.t_2",
-                        "config.stages_2",
                         "want_dg",
                         (
                             "0 if (not want_dg or stride1.dg == 1) and (not want_dq or stride1.dq == 1)"
@@ -12204,7 +14333,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="d62ff87ddde6",
+            digest="12e066b09b6e",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -12214,7 +14343,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row", "tokens", "row", "looped"),
+                    ("tokens_row", "tokens", "segments", "row", "looped"),
                     "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'",
                     alternatives=(
                         (
@@ -12222,6 +14351,10 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'"
                         ),
                         "'tokens'",
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * H * D * E <= 512 else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -12230,25 +14363,41 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row' else fit(E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens' else fit(E, min(gpu.tile // 2, 64))"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'row'"
+                        " else fit(E, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                            " if config.variant_2 == 'row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
@@ -12257,10 +14406,45 @@ DESCRIPTION = runtime.Description(
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64)) if config.variant_2 == 'segments' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(B + 1, gpu.tile // 2 // tile.e_2) if config.variant_2 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2 // tile.e_2, 256))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2 // tile.e_2, 64))"
+                            " if config.variant_2 == 'segments' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2 // tile.e_2, 64"
+                            " if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e_2) *"
+                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e_2)) else gpu.tile // 2 // tile.e_2)"
+                            " if config.variant_2 == 'segments' else 1"
                         ),
                     ),
                     group="_2",
@@ -12270,20 +14454,25 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.e_2)"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                        " if config.variant_2 == 'tokens' else fit(D, gpu.tile // 2 // (tile.b_2 * tile.e_2))"
+                        " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'row'"
                         " else fit(D, 2 * gpu.tile // tile.e_2)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, 4 * (gpu.tile // 2 // (tile.b_2 * tile.e_2)))"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, 4 * (gpu.tile // 2 // (tile.b_2 * tile.e_2)))"
+                            " if config.variant_2 == 'segments' else 1 if config.variant_2 == 'row'"
                             " else fit(D, 4 * (2 * gpu.tile // tile.e_2))"
                         ),
                     ),
@@ -12297,6 +14486,8 @@ DESCRIPTION = runtime.Description(
                         " (next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'tokens_row'"
                         " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), H * N // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens'"
+                        " else fit(H, min(gpu.tile // 2 // (tile.d_2 * tile.b_2 * tile.e_2), H * cdiv(B + 1, tile.b_2)"
+                        " // (2 * gpu.sms))) if config.variant_2 == 'segments'"
                         " else fit(H, 2 * gpu.tile // (next_power_of_2(D) * next_power_of_2(E)))"
                         " if config.variant_2 == 'row' else fit(H, 2 * gpu.tile // (tile.d_2 * tile.e_2))"
                     ),
@@ -12307,6 +14498,8 @@ DESCRIPTION = runtime.Description(
                             " (next_power_of_2(D) * next_power_of_2(E)))) if config.variant_2 == 'tokens_row'"
                             " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.d_2 * tile.e_2), H * N // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
+                            " else fit(H, 4 * min(gpu.tile // 2 // (tile.d_2 * tile.b_2 * tile.e_2), H *"
+                            " cdiv(B + 1, tile.b_2) // (2 * gpu.sms))) if config.variant_2 == 'segments'"
                             " else fit(H, min(2 * gpu.tile // (next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2"
                             " // (next_power_of_2(D) * next_power_of_2(E)))) if config.variant_2 == 'row'"
                             " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
@@ -12324,9 +14517,11 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), N * cdiv(H, tile.h_2) //"
                         " (2 * gpu.sms))) if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile //"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 //"
+                        " (tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2)) if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'row'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2))"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2))"
                     ),
                     alternatives=(
                         (
@@ -12337,21 +14532,39 @@ DESCRIPTION = runtime.Description(
                             " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
                             " (tile.h_2 * tile.d_2 * tile.e_2), N * cdiv(H, tile.h_2) // (2 * gpu.sms)))"
                             " if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2),"
-                            " gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.e_2)))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2)))"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2"
+                            " // (tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2 * tile.e_2)))"
                         ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'tokens' else 1"
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)))"
+                            " if min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)) > 1"
+                            " else min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2 * tile.e_2), N * cdiv(H, tile.h_2) // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2)))"
+                            " if config.variant_2 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2"
+                            " // (tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2 * tile.e_2)))"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -12371,18 +14584,22 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) *"
-                        " gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)) if config.variant_2 == 'row'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'segments'"
+                        " else fit(cdiv(N, tile.t_2), max((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192"
+                        " else 2) * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1), 1))"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'segments'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
-                            " ((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(H, tile.h_2) * (B + 1), 1))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
+                            " max((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(H, tile.h_2) * (B + 1), 1), 1)) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1), 1))"
                         ),
                     ),
                     group="_2",
@@ -12396,6 +14613,8 @@ DESCRIPTION = runtime.Description(
                         " else (fit(32, launch.elements_tokens_2 // 1024) if gpu.tile < launch.elements_tokens_2"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4))))"
                         " if config.variant_2 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_2 // 512,"
+                        " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
                         " else (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
                         " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
                         " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
@@ -12404,12 +14623,27 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_2 // 512,"
-                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            "(fit(32, launch.elements_tokens_row_2 // 1024)"
+                            " if gpu.tile // 2 >= launch.elements_tokens_row_2"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4)))) if config.variant_2 == 'tokens_row'"
                             " else fit(32, launch.elements_tokens_2 // 1024) if config.variant_2 == 'tokens'"
+                            " else fit(16, max(launch.elements_segments_2 // 512,"
+                            " min(launch.elements_segments_2 // 128, 4))) if config.variant_2 == 'segments'"
                             " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
                             " else fit(32, launch.elements_looped_2 // 1024)"
                         ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'segments'"
+                        " else (3 if launch.elements_row_2 <= 4096 else 1) if config.variant_2 == 'row' else 3"
+                        " if launch.elements_looped_2 <= 4096 else 1"
                     ),
                     group="_2",
                 ),
@@ -12433,13 +14667,19 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'tokens'"
+                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 * tile.d_2"
+                        " * tile.b_2 * tile.e_2 > 16384 * gpu.sms"
+                        " or max(cdiv(D, tile.d_2), cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2)) > 2)"
+                        " and cdiv(H, tile.h_2) * cdiv(B + 1, tile.b_2) * tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2 *"
+                        " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'segments'"
                         " else (('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
                         " next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2) > 2)"
                         " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
@@ -12448,7 +14688,7 @@ DESCRIPTION = runtime.Description(
                         " if gpu.pdl else 'none') if config.variant_2 == 'row'"
                         " else ('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 *"
                         " tile.e_2 > 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
-                        " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
+                        " cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2), split.t_2)) > 2)"
                         " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -12542,6 +14782,34 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part71_tokens_2 + estimate.part105_tokens_2 + estimate.part112_tokens_2) if want_dk"
                 " or want_dg or want_dbeta else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part56_segments_2 + estimate.part56_segments_2 +"
+                " estimate.part58_segments_2 + (float(estimate.part59_segments_2 * bytes_of(T)) + 1.0 *"
+                " float(estimate.part59_segments_2 * bytes_of(T)) * estimate.part60_segments_2) +"
+                " (float(estimate.part59_segments_2 * bytes_of(T)) + 2.0 *"
+                " float(estimate.part59_segments_2 * bytes_of(T)) * estimate.part60_segments_2) +"
+                " estimate.part61_segments_2 + estimate.part61_segments_2 + estimate.part58_segments_2 +"
+                " (float(estimate.part0_segments_2 * 4) + 1.0 * float(estimate.part0_segments_2 * 4) *"
+                " max(1.0 - estimate.part1_segments_2 /"
+                " max(float(estimate.part0_segments_2 * 4) * estimate.part55_segments_2, 1.0), 0.0)) +"
+                " estimate.part62_segments_2 + (0.0 +"
+                " (float(estimate.part0_segments_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part0_segments_2 * 4) if want_dg else 0.0) +"
+                " (estimate.part62_segments_2 if want_dbeta else 0.0))) / rate.memory, estimate.part76_segments_2,"
+                " estimate.part109_segments_2, (estimate.part110_segments_2 *"
+                " (estimate.part113_segments_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part64_segments_2 * estimate.part114_segments_2 + 0.0 +"
+                " float(estimate.part63_segments_2) *"
+                " (0.0 + log2(float(estimate.part11_segments_2)) * 1.0 + log2(float(estimate.part11_segments_2)) * 1.0"
+                " + log2(float(estimate.part11_segments_2)) * 1.0 + log2(float(estimate.part18_segments_2)) * 1.0 +"
+                " log2(float(estimate.part18_segments_2)) * 1.0) + 0.0 + 0.0 +"
+                " float(cdiv(estimate.part43_segments_2, tile.t_2)) * estimate.part114_segments_2 + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part108_segments_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part75_segments_2) +"
+                " max(estimate.part110_segments_2 * estimate.part113_segments_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part115_segments_2) + fitted.nest_not_overlapped *"
+                " (estimate.part76_segments_2 + estimate.part109_segments_2 + estimate.part115_segments_2)"
+                " if want_dk or want_dg or want_dbeta else 0.0) if config.variant_2 == 'segments'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 +"
                 " float(estimate.part3_row_2 * bytes_of(T)) + float(estimate.part4_row_2 * bytes_of(T)) +"
                 " float(estimate.part3_row_2 * bytes_of(T)) + estimate.part5_row_2 + estimate.part5_row_2 +"
@@ -12552,14 +14820,13 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part6_row_2 if want_dbeta else 0.0))) / rate.memory, estimate.part49_row_2,"
                 " estimate.part73_row_2, (estimate.part74_row_2 *"
                 " (estimate.part75_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part8_row_2) *"
-                " (0.0 + log2(float(estimate.part28_row_2)) * 1.0 + log2(float(estimate.part26_row_2)) * 1.0 +"
-                " log2(float(estimate.part28_row_2)) * 1.0 + log2(float(estimate.part28_row_2)) * 1.0 +"
-                " log2(float(estimate.part26_row_2)) * 1.0 + log2(float(estimate.part26_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part72_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part48_row_2) +"
-                " max(estimate.part74_row_2 * estimate.part75_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76_row_2) + fitted.nest_not_overlapped *"
+                " (0.0 + estimate.part9_row_2 * (0.0 + log2(float(estimate.part28_row_2)) * 1.0 +"
+                " log2(float(estimate.part26_row_2)) * 1.0 + log2(float(estimate.part28_row_2)) * 1.0 +"
+                " log2(float(estimate.part28_row_2)) * 1.0 + log2(float(estimate.part26_row_2)) * 1.0 +"
+                " log2(float(estimate.part26_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part72_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part48_row_2) + max(estimate.part74_row_2 * estimate.part75_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_row_2) + fitted.nest_not_overlapped *"
                 " (estimate.part49_row_2 + estimate.part73_row_2 + estimate.part76_row_2) if want_dk or want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
@@ -12576,16 +14843,16 @@ DESCRIPTION = runtime.Description(
                 " + (float(estimate.part0_looped_2 * 4) if want_dg else 0.0) +"
                 " (estimate.part59_looped_2 if want_dbeta else 0.0))) / rate.memory, estimate.part74_looped_2,"
                 " estimate.part108_looped_2, (estimate.part109_looped_2 *"
-                " (estimate.part113_looped_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part61_looped_2) * estimate.part114_looped_2 + 0.0 + estimate.part71_looped_2"
+                " (estimate.part112_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part61_looped_2 * estimate.part113_looped_2 + 0.0 + float(estimate.part60_looped_2)"
                 " * (0.0 + log2(float(estimate.part10_looped_2)) * 1.0 + log2(float(estimate.part10_looped_2)) * 1.0 +"
                 " log2(float(estimate.part10_looped_2)) * 1.0 + log2(float(estimate.part17_looped_2)) * 1.0 +"
-                " log2(float(estimate.part17_looped_2)) * 1.0) + 0.0 + 0.0 + float(estimate.part60_looped_2) *"
-                " estimate.part114_looped_2 + 0.0) * fitted.nest_shuffle_latency + estimate.part107_looped_2 *"
+                " log2(float(estimate.part17_looped_2)) * 1.0) + 0.0 + 0.0 + estimate.part72_looped_2 *"
+                " estimate.part113_looped_2 + 0.0) * fitted.nest_shuffle_latency + estimate.part107_looped_2 *"
                 " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part73_looped_2) +"
-                " max(estimate.part109_looped_2 * estimate.part113_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part115_looped_2) + fitted.nest_not_overlapped *"
-                " (estimate.part74_looped_2 + estimate.part108_looped_2 + estimate.part115_looped_2) if want_dk"
+                " max(estimate.part109_looped_2 * estimate.part112_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part114_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part74_looped_2 + estimate.part108_looped_2 + estimate.part114_looped_2) if want_dk"
                 " or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
@@ -12618,7 +14885,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * H * D * E"),
                 ("estimate.part2_1", "4 * estimate.part1_1 if given.first else 0"),
-                ("estimate.part3_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4_1", "min(B * H * D * estimate.part3_1, N * H * D)"),
                 ("estimate.part5_1", "bytes_of(U) * min(B * H * estimate.part3_1, N * H)"),
                 ("estimate.part6_1", "min(B * H * E * estimate.part3_1, N * H * E)"),
@@ -12662,7 +14929,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * E * D"),
                 ("estimate.part2", "4 * min(estimate.part1, B * H * D * E)"),
-                ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4", "min(B * H * E * estimate.part3, N * H * E)"),
                 ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
                 ("estimate.part6", "bytes_of(U) * min(B * H * estimate.part3, N * H)"),
@@ -14092,6 +16359,836 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part112_tokens_2", "float(estimate.part52_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("launch.elements_segments_2", "tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2"),
+                ("estimate.part0_segments_2", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_segments_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part3_segments_2",
+                    (
+                        "gcd(16, B + 1, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                        " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part4_segments_2",
+                    "max(estimate.part3_segments_2 if estimate.part3_segments_2 < 16 else 1, 1)",
+                ),
+                ("estimate.part5_segments_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, H)"),
+                ("estimate.part6_segments_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                ("estimate.part7_segments_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
+                (
+                    "estimate.part8_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part5_segments_2 < 16"
+                        " else estimate.part5_segments_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part6_segments_2 < 16"
+                        " else estimate.part6_segments_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part7_segments_2 < 16"
+                        " else estimate.part7_segments_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part9_segments_2",
+                    (
+                        "max(min(estimate.part8_segments_2, tile.t_2 * tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10_segments_2",
+                    (
+                        "cdiv(tile.b_2, min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part9_segments_2,"
+                        " tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_2",
+                    (
+                        "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part9_segments_2, tile.b_2 *"
+                        " tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part12_segments_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part9_segments_2,"
+                        " tile.d_2 * tile.b_2 * tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part13_segments_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part9_segments_2,"
+                        " tile.h_2 * tile.d_2 * tile.b_2 * tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_2",
+                    (
+                        "estimate.part10_segments_2 * cdiv(tile.d_2, estimate.part11_segments_2) *"
+                        " estimate.part12_segments_2 * estimate.part13_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part2_segments_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part14_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(1 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part16_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part18_segments_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part9_segments_2))",
+                ),
+                (
+                    "estimate.part19_segments_2",
+                    (
+                        "cdiv(tile.e_2, estimate.part18_segments_2) * estimate.part10_segments_2 *"
+                        " cdiv(tile.d_2, estimate.part11_segments_2) * estimate.part12_segments_2 *"
+                        " estimate.part13_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part20_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.do, stride1.do, H) < 16"
+                        " else gcd(16, stride3.do, stride1.do, H), 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_segments_2",
+                    (
+                        "cdiv(tile.e_2, estimate.part18_segments_2) * estimate.part10_segments_2 *"
+                        " estimate.part12_segments_2 * estimate.part13_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part22_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.v, stride1.v, H) < 16"
+                        " else gcd(16, stride3.v, stride1.v, H), 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_segments_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part22_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part24_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, H) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, H), 16, 4) if stride2.readout_5 == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part25_segments_2",
+                    (
+                        "(1.0 if estimate.part24_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part26_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, H) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, H), 16, 4) if stride2.dchange_2 == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part27_segments_2",
+                    (
+                        "(1.0 if estimate.part26_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_segments_2)"
+                    ),
+                ),
+                ("estimate.part28_segments_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, H)"),
+                ("estimate.part29_segments_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part30_segments_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                (
+                    "estimate.part31_segments_2",
+                    (
+                        "max(min(min(estimate.part4_segments_2"
+                        " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part28_segments_2 < 16"
+                        " else estimate.part28_segments_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part29_segments_2 < 16"
+                        " else estimate.part29_segments_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part4_segments_2 if estimate.part30_segments_2 < 16"
+                        " else estimate.part30_segments_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_segments_2",
+                    (
+                        "0.0 + (1.0 if estimate.part8_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_segments_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_segments_2) +"
+                        " estimate.part23_segments_2 + estimate.part25_segments_2 + estimate.part27_segments_2 +"
+                        " (1.0 if estimate.part31_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_segments_2",
+                    "fitted.nest_registers * float(max(estimate.part19_segments_2, estimate.part21_segments_2))",
+                ),
+                (
+                    "estimate.part34_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.g, stride1.g) < 16"
+                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(1 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part35_segments_2",
+                    (
+                        "(1.0 if estimate.part34_segments_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part36_segments_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.beta) < 16"
+                        " else gcd(16, stride1.beta), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.beta, H) < 16"
+                        " else gcd(16, stride2.beta, H), 16, 16 // bytes_of(U)) if stride1.beta == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part37_segments_2",
+                    "float(estimate.part10_segments_2 * estimate.part12_segments_2 * estimate.part13_segments_2)",
+                ),
+                (
+                    "estimate.part38_segments_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(max(max(max(0.0 + estimate.part15_segments_2 + estimate.part17_segments_2 +"
+                        " float(estimate.part14_segments_2 + estimate.part14_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part14_segments_2), estimate.part32_segments_2 +"
+                        " float(estimate.part19_segments_2) + estimate.part33_segments_2), 0.0 +"
+                        " estimate.part17_segments_2 + estimate.part15_segments_2 + estimate.part35_segments_2 +"
+                        " float(estimate.part14_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part14_segments_2)), estimate.part32_segments_2 +"
+                        " float(estimate.part19_segments_2 + estimate.part19_segments_2) +"
+                        " estimate.part33_segments_2), 0.0 + estimate.part17_segments_2 +"
+                        " (float(bytes_of(U)) / 4.0 if estimate.part36_segments_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part37_segments_2 + estimate.part35_segments_2"
+                        " + estimate.part15_segments_2 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14_segments_2, estimate.part10_segments_2 *"
+                        " estimate.part12_segments_2 * estimate.part13_segments_2))), 0.0 + fitted.nest_registers *"
+                        " 1.0), 0.0 + estimate.part27_segments_2 + estimate.part23_segments_2 +"
+                        " estimate.part25_segments_2 + float(estimate.part21_segments_2) + fitted.nest_registers *"
+                        " float(estimate.part21_segments_2)), 0.0 + fitted.nest_registers * estimate.part37_segments_2)"
+                    ),
+                ),
+                (
+                    "estimate.part39_segments_2",
+                    (
+                        "min(min(estimate.part38_segments_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part40_segments_2", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_2))"),
+                ("estimate.part41_segments_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part42_segments_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part43_segments_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part44_segments_2",
+                    (
+                        "float(max(estimate.part43_segments_2, 1)) /"
+                        " float(cdiv(max(estimate.part43_segments_2, 1), tile.t_2))"
+                    ),
+                ),
+                (
+                    "estimate.part45_segments_2",
+                    (
+                        "1.0 * estimate.part40_segments_2 * estimate.part41_segments_2 * estimate.part42_segments_2 *"
+                        " estimate.part44_segments_2"
+                    ),
+                ),
+                ("estimate.part46_segments_2", "0.0 + estimate.part45_segments_2 * float(bytes_of(T))"),
+                (
+                    "estimate.part47_segments_2",
+                    "estimate.part46_segments_2 + estimate.part45_segments_2 * float(bytes_of(T))",
+                ),
+                ("estimate.part48_segments_2", "config.stages_2 if estimate.part9_segments_2 > 1 else 1"),
+                ("estimate.part49_segments_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
+                (
+                    "estimate.part50_segments_2",
+                    (
+                        "1.0 * estimate.part49_segments_2 * estimate.part40_segments_2 * estimate.part41_segments_2 *"
+                        " estimate.part42_segments_2 * estimate.part44_segments_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part51_segments_2",
+                    (
+                        "1.0 * estimate.part49_segments_2 * estimate.part40_segments_2 * estimate.part42_segments_2 *"
+                        " estimate.part44_segments_2"
+                    ),
+                ),
+                (
+                    "estimate.part52_segments_2",
+                    (
+                        "1.0 * estimate.part40_segments_2 * estimate.part42_segments_2 * estimate.part44_segments_2 *"
+                        " float(bytes_of(U))"
+                    ),
+                ),
+                (
+                    "estimate.part53_segments_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part39_segments_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(0.0 * estimate.part47_segments_2,"
+                        " float(estimate.part48_segments_2 - 1) *"
+                        " (0.0 + estimate.part50_segments_2 + estimate.part51_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part51_segments_2 * float(bytes_of(T)) + estimate.part51_segments_2 * 4.0 +"
+                        " estimate.part51_segments_2 * 4.0 + estimate.part50_segments_2)), 0.0 *"
+                        " (estimate.part47_segments_2 + estimate.part45_segments_2 * 4.0)), 0.0 *"
+                        " (estimate.part46_segments_2 + estimate.part52_segments_2 + estimate.part45_segments_2 * 4.0"
+                        " + estimate.part45_segments_2 * float(bytes_of(T)))), 0.0),"
+                        " float(estimate.part48_segments_2 - 1) *"
+                        " (0.0 + estimate.part51_segments_2 * 4.0 + estimate.part51_segments_2 * float(bytes_of(T)) +"
+                        " estimate.part51_segments_2 * 4.0)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part54_segments_2", "tiles(H, tile.h_2) * tiles(B + 1, tile.b_2)"),
+                (
+                    "estimate.part55_segments_2",
+                    "min(estimate.part53_segments_2 / float(cdiv(estimate.part54_segments_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part56_segments_2",
+                    (
+                        "float(estimate.part0_segments_2 * bytes_of(T)) + 2.0 *"
+                        " float(estimate.part0_segments_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(float(estimate.part0_segments_2 * bytes_of(T)) * estimate.part55_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part57_segments_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
+                (
+                    "estimate.part58_segments_2",
+                    (
+                        "estimate.part57_segments_2 * max(1.0 - estimate.part1_segments_2 /"
+                        " max(estimate.part57_segments_2, 1.0), 0.0) + 1.0 * estimate.part57_segments_2 *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(estimate.part57_segments_2 * estimate.part55_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part59_segments_2", "min(H * N * E, N * H * E)"),
+                (
+                    "estimate.part60_segments_2",
+                    (
+                        "max(1.0 - estimate.part1_segments_2 /"
+                        " max(float(estimate.part59_segments_2 * bytes_of(T)) * estimate.part55_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part61_segments_2",
+                    (
+                        "float(estimate.part59_segments_2 * 4) *"
+                        " max(1.0 - estimate.part1_segments_2 / max(float(estimate.part59_segments_2 * 4), 1.0), 0.0)"
+                        " + 2.0 * float(estimate.part59_segments_2 * 4) *"
+                        " max(1.0 - estimate.part1_segments_2 /"
+                        " max(float(estimate.part59_segments_2 * 4) * estimate.part55_segments_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part62_segments_2", "float(min(H * N, N * H) * bytes_of(U))"),
+                ("estimate.part63_segments_2", "cdiv(D, tile.d_2) * cdiv(estimate.part43_segments_2, tile.t_2)"),
+                ("estimate.part64_segments_2", "float(estimate.part63_segments_2 * cdiv(D, tile.d_2))"),
+                (
+                    "estimate.part65_segments_2",
+                    (
+                        "estimate.part45_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.q == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part66_segments_2",
+                    (
+                        "estimate.part45_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.k == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part67_segments_2", "estimate.part63_segments_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
+                (
+                    "estimate.part68_segments_2",
+                    (
+                        "estimate.part51_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.v == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part49_segments_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_segments_2",
+                    (
+                        "estimate.part51_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.readout_5)"
+                        " else 1.0) if stride2.readout_5 == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part49_segments_2 >= float(stride2.readout_5)"
+                        " else 1.0) if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part70_segments_2",
+                    (
+                        "estimate.part51_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.dchange_2)"
+                        " else 1.0) if stride2.dchange_2 == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part49_segments_2 >= float(stride2.dchange_2)"
+                        " else 1.0) if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71_segments_2",
+                    (
+                        "0.0 + estimate.part50_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride4.ds_steps == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride4.ds_steps)"
+                        " else 1.0) if stride3.ds_steps == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride3.ds_steps)"
+                        " else 1.0) if stride2.ds_steps == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part41_segments_2 if estimate.part49_segments_2 >= float(stride2.ds_steps)"
+                        " else 1.0) if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part51_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.do == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part49_segments_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part68_segments_2"
+                        " + estimate.part69_segments_2 + estimate.part70_segments_2 + estimate.part50_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride4.s_steps == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride4.s_steps)"
+                        " else 1.0) if stride3.s_steps == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride3.s_steps)"
+                        " else 1.0) if stride2.s_steps == 1 else 1.0), estimate.part49_segments_2 *"
+                        " (estimate.part41_segments_2 if estimate.part49_segments_2 >= float(stride2.s_steps)"
+                        " else 1.0) if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part72_segments_2",
+                    (
+                        "estimate.part45_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.g == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part73_segments_2", "float(estimate.part63_segments_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part74_segments_2", "cdiv(estimate.part43_segments_2, tile.t_2) * cdiv(E, tile.e_2)"),
+                (
+                    "estimate.part75_segments_2",
+                    (
+                        "(0.0 + estimate.part64_segments_2 *"
+                        " (0.0 + estimate.part65_segments_2 + estimate.part66_segments_2) +"
+                        " float(estimate.part67_segments_2) * estimate.part71_segments_2 + estimate.part64_segments_2"
+                        " * (0.0 + estimate.part66_segments_2 + estimate.part65_segments_2 +"
+                        " estimate.part72_segments_2) + estimate.part73_segments_2 * estimate.part71_segments_2 +"
+                        " float(estimate.part63_segments_2) *"
+                        " (0.0 + estimate.part66_segments_2 + estimate.part52_segments_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44_segments_2"
+                        " if stride2.beta == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " estimate.part72_segments_2 + estimate.part65_segments_2 +"
+                        " (estimate.part45_segments_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part45_segments_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44_segments_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part41_segments_2 *"
+                        " (estimate.part42_segments_2 if estimate.part41_segments_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 +"
+                        " float(estimate.part74_segments_2) *"
+                        " (0.0 + estimate.part70_segments_2 + estimate.part68_segments_2 + estimate.part69_segments_2)"
+                        " + float(cdiv(estimate.part43_segments_2, tile.t_2)) *"
+                        " (0.0 + (estimate.part52_segments_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part44_segments_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part42_segments_2 *"
+                        " (estimate.part44_segments_2 if estimate.part42_segments_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part38_segments_2 - estimate.part39_segments_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part63_segments_2 * cdiv(D, tile.d_2), estimate.part67_segments_2,"
+                        " estimate.part63_segments_2 * cdiv(E, tile.e_2), estimate.part63_segments_2,"
+                        " cdiv(D, tile.d_2), estimate.part74_segments_2, cdiv(estimate.part43_segments_2, tile.t_2),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part76_segments_2",
+                    "float(cdiv(estimate.part54_segments_2, gpu.sms)) * estimate.part75_segments_2 / rate.clock",
+                ),
+                (
+                    "estimate.part77_segments_2",
+                    "cdiv(tile.b_2 * tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part78_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_segments_2)",
+                ),
+                (
+                    "estimate.part79_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part14_segments_2, estimate.part2_segments_2)) +"
+                        " (0.0 if min(estimate.part2_segments_2, estimate.part77_segments_2) == 0"
+                        " else estimate.part78_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part80_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part14_segments_2, estimate.part16_segments_2)) +"
+                        " (0.0 if min(estimate.part16_segments_2, estimate.part77_segments_2) == 0"
+                        " else estimate.part78_segments_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part81_segments_2", "(6 if want_dk and E > 0 else 0) + 4"),
+                (
+                    "estimate.part82_segments_2",
+                    "cdiv(tile.e_2 * tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part83_segments_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_segments_2)",
+                ),
+                (
+                    "estimate.part84_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part21_segments_2, estimate.part22_segments_2)) +"
+                        " (0.0 if min(estimate.part22_segments_2, estimate.part82_segments_2) =="
+                        " estimate.part9_segments_2 else estimate.part83_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part85_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part21_segments_2, estimate.part24_segments_2)) +"
+                        " (0.0 if min(estimate.part24_segments_2, estimate.part82_segments_2) =="
+                        " estimate.part9_segments_2 else estimate.part83_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part86_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part21_segments_2, estimate.part26_segments_2)) +"
+                        " (0.0 if min(estimate.part26_segments_2, estimate.part82_segments_2) =="
+                        " estimate.part9_segments_2 else estimate.part83_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part87_segments_2",
+                    (
+                        "0.0 + fitted.nest_access * float(cdiv(estimate.part19_segments_2, estimate.part8_segments_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part21_segments_2,"
+                        " estimate.part20_segments_2)) + (0.0"
+                        " if min(estimate.part20_segments_2, estimate.part82_segments_2) == estimate.part9_segments_2"
+                        " else estimate.part83_segments_2)) / 1.0 + estimate.part84_segments_2 +"
+                        " estimate.part85_segments_2 + estimate.part86_segments_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_segments_2, estimate.part31_segments_2)) +"
+                        " (0.0 if min(estimate.part31_segments_2,"
+                        " cdiv(tile.e_2 * tile.b_2 * tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part9_segments_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part19_segments_2))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_segments_2",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part48_segments_2 > 1 else 0.0)",
+                ),
+                ("estimate.part89_segments_2", "3 if want_dk and normalise else 0"),
+                ("estimate.part90_segments_2", "1 if want_dk and E > 0 else 0"),
+                (
+                    "estimate.part91_segments_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part14_segments_2, estimate.part34_segments_2)) +"
+                        " (0.0 if min(estimate.part34_segments_2, estimate.part77_segments_2) == 0"
+                        " else estimate.part78_segments_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part92_segments_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_2, estimate.part9_segments_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part18_segments_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part9_segments_2)) else 0.0)"
+                    ),
+                ),
+                ("estimate.part93_segments_2", "float(estimate.part14_segments_2) * estimate.part92_segments_2 * 1.0"),
+                ("estimate.part94_segments_2", "cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part95_segments_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                (
+                    "estimate.part96_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part97_segments_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part98_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part95_segments_2 < 16"
+                        " else estimate.part95_segments_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part96_segments_2 < 16"
+                        " else estimate.part96_segments_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(1 if estimate.part97_segments_2 < 16"
+                        " else estimate.part97_segments_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part99_segments_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                (
+                    "estimate.part100_segments_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)",
+                ),
+                (
+                    "estimate.part101_segments_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)",
+                ),
+                (
+                    "estimate.part102_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part99_segments_2 < 16 else estimate.part99_segments_2, 16, 4)"
+                        " if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part100_segments_2 < 16 else estimate.part100_segments_2, 16, 4)"
+                        " if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(1 if estimate.part101_segments_2 < 16 else estimate.part101_segments_2, 16, 4)"
+                        " if stride1.dg == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part103_segments_2",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part9_segments_2, tile.b_2 * tile.e_2))",
+                ),
+                (
+                    "estimate.part104_segments_2",
+                    (
+                        "estimate.part37_segments_2 * (fitted.nest_shuffle * log2(float(estimate.part103_segments_2))"
+                        " + (fitted.nest_across_warps if estimate.part11_segments_2 > estimate.part103_segments_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part105_segments_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part106_segments_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part107_segments_2",
+                    (
+                        "max(min(min(1 if estimate.part105_segments_2 < 16"
+                        " else estimate.part105_segments_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part106_segments_2 < 16"
+                        " else estimate.part106_segments_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part108_segments_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part64_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part14_segments_2 * 8) +"
+                        " (0.0 + estimate.part79_segments_2 + estimate.part80_segments_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part67_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part19_segments_2 * estimate.part81_segments_2 +"
+                        " estimate.part21_segments_2 * 6) + estimate.part87_segments_2 + 0.0 +"
+                        " estimate.part88_segments_2) + estimate.part64_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part14_segments_2 *"
+                        " (estimate.part89_segments_2 + (1 if want_dk else 0) + estimate.part90_segments_2 + 12 +"
+                        " (1 if normalise else 0))) + (0.0 + estimate.part80_segments_2 + estimate.part79_segments_2 +"
+                        " estimate.part91_segments_2) + (0.0 + estimate.part93_segments_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part73_segments_2 *"
+                        " (fitted.nest_issue * float(estimate.part19_segments_2 *"
+                        " (estimate.part81_segments_2 + (5 if want_dg else 0)) + estimate.part21_segments_2 * 7) +"
+                        " estimate.part87_segments_2 + 0.0 + estimate.part88_segments_2) +"
+                        " float(estimate.part63_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part14_segments_2 *"
+                        " ((5 if want_dk else 0) + estimate.part89_segments_2 + 13 + estimate.part90_segments_2 +"
+                        " (3 if want_dg else 0) + (1 if normalise else 0) + (1 if want_dg and normalise else 0)) +"
+                        " estimate.part10_segments_2 * estimate.part12_segments_2 * estimate.part13_segments_2 *"
+                        " ((4 if want_dk and normalise else 0) + (16 if normalise else 0) + 3)) +"
+                        " (0.0 + estimate.part80_segments_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_segments_2 * estimate.part12_segments_2 *"
+                        " estimate.part13_segments_2, estimate.part36_segments_2)) +"
+                        " (0.0 if min(estimate.part36_segments_2, estimate.part94_segments_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37_segments_2)) / 1.0 +"
+                        " estimate.part91_segments_2 + estimate.part79_segments_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_segments_2, estimate.part98_segments_2)) +"
+                        " (0.0 if min(estimate.part98_segments_2, estimate.part77_segments_2) == 0"
+                        " else estimate.part78_segments_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_segments_2, estimate.part102_segments_2))"
+                        " + (0.0 if min(estimate.part102_segments_2, estimate.part77_segments_2) == 0"
+                        " else estimate.part78_segments_2)) / 1.0 if want_dg else 0.0)) +"
+                        " (0.0 + estimate.part104_segments_2 + estimate.part104_segments_2 +"
+                        " estimate.part104_segments_2 + estimate.part93_segments_2 + estimate.part93_segments_2) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part74_segments_2) *"
+                        " (fitted.nest_issue * float(estimate.part21_segments_2 * 7) +"
+                        " (0.0 + estimate.part86_segments_2 + estimate.part84_segments_2 + estimate.part85_segments_2)"
+                        " + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 3.0 if estimate.part48_segments_2 > 1 else 0.0))) +"
+                        " float(cdiv(estimate.part43_segments_2, tile.t_2)) *"
+                        " (fitted.nest_issue * estimate.part37_segments_2 +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10_segments_2 *"
+                        " estimate.part12_segments_2 * estimate.part13_segments_2, estimate.part107_segments_2)) +"
+                        " (0.0 if min(estimate.part107_segments_2, estimate.part94_segments_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37_segments_2)) / 1.0"
+                        " if want_dbeta else 0.0)) + (0.0 + estimate.part37_segments_2 * estimate.part92_segments_2 *"
+                        " 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_segments_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part109_segments_2",
+                    (
+                        "float(cdiv(estimate.part54_segments_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part108_segments_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part110_segments_2",
+                    (
+                        "max(float(cdiv(estimate.part54_segments_2, gpu.sms)) / estimate.part53_segments_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part111_segments_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part112_segments_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part48_segments_2 - 1)))",
+                ),
+                (
+                    "estimate.part113_segments_2",
+                    (
+                        "0.0 + estimate.part64_segments_2 * (2.0 / estimate.part111_segments_2) +"
+                        " float(estimate.part67_segments_2) * estimate.part112_segments_2 + estimate.part64_segments_2"
+                        " * (2.0 / estimate.part111_segments_2) + estimate.part73_segments_2 *"
+                        " estimate.part112_segments_2 + float(estimate.part63_segments_2) *"
+                        " (2.0 / estimate.part111_segments_2) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 / estimate.part111_segments_2) + float(estimate.part74_segments_2) *"
+                        " estimate.part112_segments_2 + float(cdiv(estimate.part43_segments_2, tile.t_2)) *"
+                        " (0.0 / estimate.part111_segments_2) + 1.0 * (0.0 / estimate.part111_segments_2)"
+                    ),
+                ),
+                ("estimate.part114_segments_2", "0.0 + log2(float(estimate.part18_segments_2)) * 1.0"),
+                (
+                    "estimate.part115_segments_2",
+                    "float(estimate.part54_segments_2) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("launch.elements_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"),
                 ("estimate.part0_row_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
@@ -14116,25 +17213,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part6_row_2", "float(min(H * N, N * H) * bytes_of(U))"),
                 ("estimate.part7_row_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part8_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part9_row_2", "1.0 * float(max(E, 1))"),
-                ("estimate.part10_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part11_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part8_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part9_row_2", "float(cdiv(cdiv(estimate.part8_row_2, tile.t_2), split.t_2))"),
+                ("estimate.part10_row_2", "1.0 * float(max(E, 1))"),
+                ("estimate.part11_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
                 (
                     "estimate.part12_row_2",
-                    "float(estimate.part11_row_2) / float(cdiv(estimate.part11_row_2, tile.t_2))",
+                    "float(max(estimate.part8_row_2, 1)) / float(cdiv(max(estimate.part8_row_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part13_row_2",
-                    "estimate.part9_row_2 * float(max(D, 1)) * estimate.part10_row_2 * estimate.part12_row_2 * 4.0",
+                    "estimate.part10_row_2 * float(max(D, 1)) * estimate.part11_row_2 * estimate.part12_row_2 * 4.0",
                 ),
                 (
                     "estimate.part14_row_2",
-                    "estimate.part9_row_2 * estimate.part10_row_2 * estimate.part12_row_2 * float(bytes_of(T))",
+                    "estimate.part10_row_2 * estimate.part11_row_2 * estimate.part12_row_2 * float(bytes_of(T))",
                 ),
-                ("estimate.part15_row_2", "1.0 * float(max(D, 1)) * estimate.part10_row_2 * estimate.part12_row_2"),
-                ("estimate.part16_row_2", "estimate.part9_row_2 * estimate.part10_row_2 * estimate.part12_row_2 * 4.0"),
-                ("estimate.part17_row_2", "1.0 * estimate.part10_row_2 * estimate.part12_row_2 * float(bytes_of(U))"),
+                ("estimate.part15_row_2", "1.0 * float(max(D, 1)) * estimate.part11_row_2 * estimate.part12_row_2"),
+                (
+                    "estimate.part16_row_2",
+                    "estimate.part10_row_2 * estimate.part11_row_2 * estimate.part12_row_2 * 4.0",
+                ),
+                ("estimate.part17_row_2", "1.0 * estimate.part11_row_2 * estimate.part12_row_2 * float(bytes_of(U))"),
                 (
                     "estimate.part18_row_2",
                     (
@@ -14376,89 +17476,89 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part48_row_2",
                     (
-                        "(0.0 + float(estimate.part8_row_2) *"
-                        " (0.0 + estimate.part13_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part12_row_2 if stride4.ds_steps == 1 else 1.0),"
-                        " estimate.part10_row_2 * (estimate.part12_row_2"
-                        " if estimate.part10_row_2 >= float(stride4.ds_steps) else 1.0) if stride3.ds_steps == 1"
-                        " else 1.0), float(max(D, 1)) * (estimate.part10_row_2"
-                        " if float(max(D, 1)) >= float(stride3.ds_steps) else 1.0) if stride2.ds_steps == 1 else 1.0),"
-                        " float(max(E, 1)) * (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps)"
-                        " else 1.0) if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_row_2 *"
+                        "(0.0 + estimate.part9_row_2 * (0.0 + estimate.part13_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part12_row_2"
+                        " if stride4.ds_steps == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps) else 1.0)"
+                        " if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.do == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.do) else 1.0)"
+                        " if stride3.do == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
                         " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part15_row_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.q == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.q) else 1.0)"
+                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.q == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part14_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2 if stride3.v == 1"
-                        " else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.v) else 1.0)"
+                        " else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.v) else 1.0)"
                         " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.v) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(E, 1)) >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part16_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.readout_5 == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.readout_5) else 1.0)"
                         " if stride2.readout_5 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
                         " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.dchange_2 == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.dchange_2) else 1.0)"
                         " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
                         " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2 if stride3.g == 1"
-                        " else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.g) else 1.0)"
+                        " else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.g) else 1.0)"
                         " if stride2.g == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part12_row_2"
-                        " if stride4.s_steps == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride4.s_steps == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride4.s_steps) else 1.0)"
                         " if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride3.s_steps) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), float(max(E, 1)) *"
                         " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.s_steps) else 1.0)"
                         " if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part12_row_2 if stride2.beta == 1"
-                        " else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride2.beta) else 1.0)"
+                        " else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part15_row_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.k == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.k) else 1.0)"
+                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.k == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part15_row_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride3.dk == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
                         " (estimate.part15_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.dg == 1 else 1.0), estimate.part10_row_2"
-                        " * (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.dg) else 1.0)"
+                        " (max(max(max(1.0, estimate.part12_row_2 if stride3.dg == 1 else 1.0), estimate.part11_row_2"
+                        " * (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride3.dg) else 1.0)"
                         " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
+                        " (estimate.part11_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
                         " (estimate.part17_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part12_row_2 if stride2.dbeta == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride2.dbeta) else 1.0)"
+                        " (max(max(1.0, estimate.part12_row_2 if stride2.dbeta == 1 else 1.0), estimate.part11_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part11_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part46_row_2 - estimate.part47_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part8_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part8_row_2, tile.t_2), split.t_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -14549,7 +17649,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part72_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8_row_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part9_row_2 *"
                         " (fitted.nest_issue * float(estimate.part35_row_2 *"
                         " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
                         " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
@@ -14628,8 +17728,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part75_row_2",
                     (
-                        "0.0 + float(estimate.part8_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_row_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part9_row_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -14926,10 +18026,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part38_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 ("estimate.part39_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
-                ("estimate.part40_looped_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part40_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
                 (
                     "estimate.part41_looped_2",
-                    "float(estimate.part40_looped_2) / float(cdiv(estimate.part40_looped_2, tile.t_2))",
+                    "float(max(estimate.part40_looped_2, 1)) / float(cdiv(max(estimate.part40_looped_2, 1), tile.t_2))",
                 ),
                 (
                     "estimate.part42_looped_2",
@@ -15016,8 +18116,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part59_looped_2", "float(min(H * N, N * H) * bytes_of(U))"),
-                ("estimate.part60_looped_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part61_looped_2", "cdiv(D, tile.d_2) * estimate.part60_looped_2 * cdiv(D, tile.d_2)"),
+                (
+                    "estimate.part60_looped_2",
+                    "cdiv(D, tile.d_2) * cdiv(cdiv(estimate.part40_looped_2, tile.t_2), split.t_2)",
+                ),
+                ("estimate.part61_looped_2", "float(estimate.part60_looped_2 * cdiv(D, tile.d_2))"),
                 (
                     "estimate.part62_looped_2",
                     (
@@ -15042,7 +18145,7 @@ DESCRIPTION = runtime.Description(
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part64_looped_2", "float(estimate.part61_looped_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part64_looped_2", "estimate.part60_looped_2 * cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
                 (
                     "estimate.part65_looped_2",
                     (
@@ -15121,17 +18224,19 @@ DESCRIPTION = runtime.Description(
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part70_looped_2", "cdiv(D, tile.d_2) * estimate.part60_looped_2 * cdiv(E, tile.e_2)"),
-                ("estimate.part71_looped_2", "float(cdiv(D, tile.d_2) * estimate.part60_looped_2)"),
-                ("estimate.part72_looped_2", "float(estimate.part60_looped_2 * cdiv(E, tile.e_2))"),
+                ("estimate.part70_looped_2", "float(estimate.part60_looped_2 * cdiv(E, tile.e_2))"),
+                (
+                    "estimate.part71_looped_2",
+                    "cdiv(cdiv(estimate.part40_looped_2, tile.t_2), split.t_2) * cdiv(E, tile.e_2)",
+                ),
+                ("estimate.part72_looped_2", "float(cdiv(cdiv(estimate.part40_looped_2, tile.t_2), split.t_2))"),
                 (
                     "estimate.part73_looped_2",
                     (
-                        "(0.0 + float(estimate.part61_looped_2) *"
-                        " (0.0 + estimate.part62_looped_2 + estimate.part63_looped_2) + estimate.part64_looped_2 *"
-                        " estimate.part68_looped_2 + float(estimate.part61_looped_2) *"
+                        "(0.0 + estimate.part61_looped_2 * (0.0 + estimate.part62_looped_2 + estimate.part63_looped_2)"
+                        " + float(estimate.part64_looped_2) * estimate.part68_looped_2 + estimate.part61_looped_2 *"
                         " (0.0 + estimate.part63_looped_2 + estimate.part62_looped_2 + estimate.part69_looped_2) +"
-                        " float(estimate.part70_looped_2) * estimate.part68_looped_2 + estimate.part71_looped_2 *"
+                        " estimate.part70_looped_2 * estimate.part68_looped_2 + float(estimate.part60_looped_2) *"
                         " (0.0 + estimate.part63_looped_2 + estimate.part49_looped_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41_looped_2"
                         " if stride2.beta == 1 else 1.0), estimate.part39_looped_2 *"
@@ -15150,19 +18255,20 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride3.dg) else 1.0)"
                         " if stride2.dg == 1 else 1.0), estimate.part38_looped_2 *"
                         " (estimate.part39_looped_2 if estimate.part38_looped_2 >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 + estimate.part72_looped_2"
-                        " * (0.0 + estimate.part67_looped_2 + estimate.part65_looped_2 + estimate.part66_looped_2) +"
-                        " float(estimate.part60_looped_2) *"
-                        " (0.0 + (estimate.part49_looped_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part41_looped_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part39_looped_2 *"
-                        " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride2.dbeta) else 1.0)"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part36_looped_2 - estimate.part37_looped_2) *"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 +"
+                        " float(estimate.part71_looped_2) *"
+                        " (0.0 + estimate.part67_looped_2 + estimate.part65_looped_2 + estimate.part66_looped_2) +"
+                        " estimate.part72_looped_2 * (0.0 +"
+                        " (estimate.part49_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part41_looped_2 if stride2.dbeta == 1 else 1.0),"
+                        " estimate.part39_looped_2 * (estimate.part41_looped_2"
+                        " if estimate.part39_looped_2 >= float(stride2.dbeta) else 1.0) if stride1.dbeta == 1"
+                        " else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part36_looped_2 - estimate.part37_looped_2) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part61_looped_2, estimate.part61_looped_2 * cdiv(E, tile.e_2),"
-                        " estimate.part70_looped_2, cdiv(D, tile.d_2) * estimate.part60_looped_2, cdiv(D, tile.d_2),"
-                        " estimate.part60_looped_2 * cdiv(E, tile.e_2), estimate.part60_looped_2, 1)))) /"
+                        " float(max(estimate.part60_looped_2 * cdiv(D, tile.d_2), estimate.part64_looped_2,"
+                        " estimate.part60_looped_2 * cdiv(E, tile.e_2), estimate.part60_looped_2, cdiv(D, tile.d_2),"
+                        " estimate.part71_looped_2, cdiv(cdiv(estimate.part40_looped_2, tile.t_2), split.t_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -15321,22 +18427,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part107_looped_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part61_looped_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part61_looped_2 *"
                         " (fitted.nest_issue * float(estimate.part13_looped_2 * 8) +"
                         " (0.0 + estimate.part77_looped_2 + estimate.part78_looped_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part64_looped_2 *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part64_looped_2) *"
                         " (fitted.nest_issue * float(estimate.part18_looped_2 * estimate.part79_looped_2 +"
                         " estimate.part20_looped_2 * 6) + estimate.part85_looped_2 + 0.0 + estimate.part86_looped_2) +"
-                        " float(estimate.part61_looped_2) *"
-                        " (fitted.nest_issue * float(estimate.part13_looped_2 *"
+                        " estimate.part61_looped_2 * (fitted.nest_issue *"
+                        " float(estimate.part13_looped_2 *"
                         " (estimate.part87_looped_2 + (1 if want_dk else 0) + estimate.part88_looped_2 + 12 +"
                         " (1 if normalise else 0))) + (0.0 + estimate.part78_looped_2 + estimate.part77_looped_2 +"
                         " estimate.part89_looped_2) + (0.0 + estimate.part91_looped_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part70_looped_2) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part70_looped_2 *"
                         " (fitted.nest_issue * float(estimate.part18_looped_2 *"
                         " (estimate.part79_looped_2 + (5 if want_dg else 0)) + estimate.part20_looped_2 * 7) +"
-                        " estimate.part85_looped_2 + 0.0 + estimate.part86_looped_2) + estimate.part71_looped_2 *"
-                        " (fitted.nest_issue * float(estimate.part13_looped_2 *"
+                        " estimate.part85_looped_2 + 0.0 + estimate.part86_looped_2) + float(estimate.part60_looped_2)"
+                        " * (fitted.nest_issue * float(estimate.part13_looped_2 *"
                         " ((5 if want_dk else 0) + estimate.part87_looped_2 + 13 + estimate.part88_looped_2 +"
                         " (3 if want_dg else 0) + (1 if normalise else 0) + (1 if want_dg and normalise else 0)) +"
                         " estimate.part11_looped_2 * estimate.part12_looped_2 *"
@@ -15355,11 +18461,11 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part103_looped_2 + estimate.part103_looped_2 + estimate.part103_looped_2 +"
                         " estimate.part91_looped_2 + estimate.part91_looped_2) + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(cdiv(D, tile.d_2)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part72_looped_2 *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part71_looped_2) *"
                         " (fitted.nest_issue * float(estimate.part20_looped_2 * 7) +"
                         " (0.0 + estimate.part84_looped_2 + estimate.part82_looped_2 + estimate.part83_looped_2) + 0.0"
                         " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part45_looped_2 > 1"
-                        " else 0.0))) + float(estimate.part60_looped_2) *"
+                        " else 0.0))) + estimate.part72_looped_2 *"
                         " (fitted.nest_issue * float(estimate.part11_looped_2 * estimate.part12_looped_2) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part11_looped_2 *"
                         " estimate.part12_looped_2, estimate.part106_looped_2)) +"
@@ -15384,24 +18490,24 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part110_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part111_looped_2", "float(estimate.part61_looped_2) * (2.0 / estimate.part110_looped_2)"),
                 (
-                    "estimate.part112_looped_2",
+                    "estimate.part111_looped_2",
                     "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part45_looped_2 - 1)))",
                 ),
                 (
-                    "estimate.part113_looped_2",
+                    "estimate.part112_looped_2",
                     (
-                        "0.0 + estimate.part111_looped_2 + estimate.part64_looped_2 * estimate.part112_looped_2 +"
-                        " estimate.part111_looped_2 + float(estimate.part70_looped_2) * estimate.part112_looped_2 +"
-                        " estimate.part71_looped_2 * (2.0 / estimate.part110_looped_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part110_looped_2) + estimate.part72_looped_2 * estimate.part112_looped_2 +"
-                        " float(estimate.part60_looped_2) * (0.0 / estimate.part110_looped_2) + 1.0 *"
-                        " (0.0 / estimate.part110_looped_2)"
+                        "0.0 + estimate.part61_looped_2 * (2.0 / estimate.part110_looped_2) +"
+                        " float(estimate.part64_looped_2) * estimate.part111_looped_2 + estimate.part61_looped_2 *"
+                        " (2.0 / estimate.part110_looped_2) + estimate.part70_looped_2 * estimate.part111_looped_2 +"
+                        " float(estimate.part60_looped_2) * (2.0 / estimate.part110_looped_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part110_looped_2) +"
+                        " float(estimate.part71_looped_2) * estimate.part111_looped_2 + estimate.part72_looped_2 *"
+                        " (0.0 / estimate.part110_looped_2) + 1.0 * (0.0 / estimate.part110_looped_2)"
                     ),
                 ),
-                ("estimate.part114_looped_2", "0.0 + log2(float(estimate.part17_looped_2)) * 1.0"),
-                ("estimate.part115_looped_2", "float(estimate.part51_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part113_looped_2", "0.0 + log2(float(estimate.part17_looped_2)) * 1.0"),
+                ("estimate.part114_looped_2", "float(estimate.part51_looped_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -15414,6 +18520,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
                 "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'segments' or max(launch.elements_segments_2, 1) <= 65536",
+                "config.variant_2 != 'segments' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'segments' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
                 "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
@@ -15441,9 +18550,10 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.e_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
@@ -15457,7 +18567,24 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'segments' or tile.e_2 <= next_power_of_2(E)",
+                "config.variant_2 != 'segments' or tile.b_2 <= next_power_of_2(B + 1)",
+                "config.variant_2 != 'segments' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'segments' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'segments' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'segments' or"
+                    " min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_segments_2"
+                ),
+                (
+                    "config.variant_2 != 'segments' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_segments_2"
+                ),
+                "config.variant_2 != 'segments' or launch.elements_segments_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'segments' or split.t_2 == 1",
                 "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -15471,6 +18598,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.e_2 == 1",
+                "config.variant_2 != 'row' or tile.b_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
                 "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
@@ -15486,6 +18614,7 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.b_2 == 1",
             ),
             scratch=(
                 runtime.Tensor("readout_5", "f32", ("N", "H", "E"), role="scratch"),
@@ -15653,6 +18782,55 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "kimi_delta_attention_backward_dk_segments_segments",
+                    programs=(
+                        "tiles(H, tile.h_2) * tiles(B + 1, tile.b_2) if config.variant_2 == 'segments'"
+                        " and (want_dk or want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
+                        "dchange_2", "s_steps",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(B + 1, tile.b_2)",
+                        "H",
+                        "D",
+                        "E",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.h_2",
+                        "tile.b_2",
+                        (
+                            "gcd(16, B + 1, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " if gcd(16, B + 1, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
+                        ),
+                        "divides(tile.b_2, B + 1)",
+                        "config.overlap_2",
+                        "tile.d_2",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "normalise",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
                     "kimi_delta_attention_backward_dk_row",
                     programs=(
                         "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
@@ -15750,8 +18928,8 @@ DESCRIPTION = runtime.Description(
                         "tile.h_2",
                         "config.overlap_2",
                         "tile.d_2",
-                        "tile.t_2",
                         "config.stages_2",
+                        "tile.t_2",
                         "want_dk",
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",

@@ -449,4 +449,4 @@ def kv_write_looped(
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="e223a546a376")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="2c499fd30dc4")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="e223a546a376",
+    digest="2c499fd30dc4",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,15 +25,12 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="c83d581780e7",
+            digest="ee427692bd8b",
             applies=(
                 "(stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
             ),
-            preferred=(
-                "N < 4 * gpu.sms and G * D > 8192 and"
-                " (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E))"
-            ),
+            preferred="not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
                 runtime.Knob(
                     "tile.g_d",
@@ -64,7 +61,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.g_e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.t)",
+                    "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64) if stride1.v > 1"
+                            " or 5 * G * E < 4 * fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
+                            " cdiv(G * E, fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64"
+                            " if 8 * G * E >= 448 * cdiv(G * E, 64) else 32 if 8 * G * E >= 224 * cdiv(G * E, 32)"
+                            " else 16) if 5 * G * E < 4 * fit(G * E,"
+                            " min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
+                            " cdiv(G * E, fit(G * E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -85,25 +98,31 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) + float(min(N * G * D, N * G * D) * 2) + (float(4) if given.k_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part20,"
-                " estimate.part25, (estimate.part27 *"
-                " (estimate.part29 + estimate.part24 * estimate.part30 + estimate.part19) +"
-                " max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part25 + estimate.part31)) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part19,"
+                " estimate.part23, (estimate.part24 *"
+                " (estimate.part26 + estimate.part22 * estimate.part27 + estimate.part18) +"
+                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part23 + estimate.part28)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
                 " float(min(N * G * E, N * G * E) * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part44,"
-                " estimate.part48, (estimate.part49 *"
-                " (estimate.part29 + estimate.part47 * estimate.part30 + estimate.part43) +"
-                " max(estimate.part49 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part44 + estimate.part48 + estimate.part50))"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part43,"
+                " estimate.part47, (estimate.part48 *"
+                " (estimate.part26 + estimate.part46 * estimate.part27 + estimate.part42) +"
+                " max(estimate.part48 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part49) + fitted.nest_not_overlapped *"
+                " (estimate.part43 + estimate.part47 + estimate.part49))"
             ),
             terms=(
-                ("launch.elements", "max(tile.t * tile.g_d, tile.t * tile.g_e)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.t * tile.g_d, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
+                        " tile.g_e) * tile.g_e)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 (
                     "estimate.part1",
@@ -114,239 +133,238 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part2", "tiles(N, tile.t) * tiles(G * D + (estimate.part1 - 1), tile.g_d)"),
                 ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
-                (
-                    "estimate.part4",
-                    (
-                        "0.0 + 1.0 * estimate.part3 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
+                ("estimate.part4", "fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part5", "float(max(G * D, 1)) / float(cdiv(max(G * D, 1), tile.g_d))"),
                 ("estimate.part6", "1.0 * estimate.part5 * estimate.part3 * 2.0"),
                 ("estimate.part7", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part8", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part9", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1"),
                 (
-                    "estimate.part9",
-                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
-                ),
-                ("estimate.part10", "2.0 if estimate.part9 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
                         "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and G * D > 0"
                         " and G * D % 2 == 1 else gcd(16, G * D, stride3.k, stride4.kc, stride3.kc), 1)"
                     ),
                 ),
-                ("estimate.part12", "gcd(16, stride3.k, G * D)"),
+                ("estimate.part11", "gcd(16, stride3.k, G * D)"),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
+                        "max(min(min(estimate.part10 if gcd(16, stride1.k, N) < 16 else gcd(16, stride1.k, N), 16, 8)"
                         " if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
+                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
                         " if stride1.k == 1 else 1, tile.g_d), min(estimate.part1, 8))"
                     ),
                 ),
                 (
+                    "estimate.part13",
+                    "max(min(estimate.part12, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part14",
-                    "max(min(estimate.part13, tile.t * tile.g_d // (config.warps * gpu.warp_size)), 1)",
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g_d)))",
                 ),
                 (
                     "estimate.part15",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g_d)))",
+                    (
+                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part13))) *"
+                        " estimate.part14"
+                    ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(tile.g_d, min(config.warps * gpu.warp_size, cdiv(tile.g_d, estimate.part14))) *"
-                        " estimate.part15"
+                        "16.0 + (0.0 + (2.0 if min(estimate.part9, tile.t) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part14, estimate.part15, 1))) + 1.0"
                     ),
                 ),
+                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "16.0 + (0.0 + estimate.part10 * float(estimate.part15) +"
-                        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part15, estimate.part16, 1))) + 1.0"
-                    ),
-                ),
-                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part19",
-                    (
-                        "(0.0 + 1.0 * (estimate.part4 + estimate.part6 *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * estimate.part4 / 1.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
                         " estimate.part5 if stride1.k == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
                         " (estimate.part7 if given.k_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part5 *"
                         " estimate.part3 * float(bytes_of(C)) *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.kc == 1 else 1.0) *"
                         " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
+                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "min(estimate.part9, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part22", "gcd(16, stride4.kc, stride3.kc, G * D)"),
+                ("estimate.part19", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "gcd(16, stride4.kc, stride3.kc, G * D)"),
+                (
+                    "estimate.part21",
+                    (
+                        "min(min(estimate.part10 if estimate.part20 < 16 else estimate.part20, 16, 16 // bytes_of(C))"
+                        " if stride1.kc == 1 else 1, tile.g_d)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14 * 42 + 1 + estimate.part15 *"
+                        " (2 + (12 if given.k_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, min(estimate.part9, tile.t))) +"
+                        " (0.0 if min(estimate.part9, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part12)) +"
+                        " (fitted.nest_peeled * float(estimate.part15) if estimate.part1 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
+                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part23",
                     (
-                        "min(min(estimate.part11 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(C))"
-                        " if stride1.kc == 1 else 1, tile.g_d)"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * 42 + 1 + estimate.part16 *"
-                        " (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) +"
-                        " (0.0 if estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part13)) +"
-                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part1 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.g_d * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part16))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part26", "0.0 + 1.0 * estimate.part3 * 8.0"),
-                (
-                    "estimate.part27",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part17, 255.0), estimate.part18),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part16, 255.0), estimate.part17),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part26 + estimate.part6 + (4.0 if given.k_scale else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part6 +"
+                        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29", "estimate.part28 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part27", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part28", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part29", "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)"),
                 (
-                    "estimate.part32",
+                    "estimate.part30",
                     (
                         "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0 and stride1.v == 1"
                         " and aligned.v > 0 and stride3.v >= 0 else 1"
                     ),
                 ),
-                ("estimate.part33", "tiles(N, tile.t) * tiles(G * E + (estimate.part32 - 1), tile.g_e)"),
-                ("estimate.part34", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
-                ("estimate.part35", "1.0 * estimate.part34 * estimate.part3 * 2.0"),
+                ("estimate.part31", "tiles(N, estimate.part29) * tiles(G * E + (estimate.part30 - 1), tile.g_e)"),
+                ("estimate.part32", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part29))"),
+                ("estimate.part33", "float(max(G * E, 1)) / float(cdiv(max(G * E, 1), tile.g_e))"),
+                ("estimate.part34", "1.0 * estimate.part33 * estimate.part32 * 2.0"),
                 (
-                    "estimate.part36",
+                    "estimate.part35",
                     (
-                        "max(1 if estimate.part32 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
+                        "max(1 if estimate.part30 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and G * E > 0"
                         " and G * E % 2 == 1 else gcd(16, G * E, stride3.v, stride4.vc, stride3.vc), 1)"
                     ),
                 ),
-                ("estimate.part37", "gcd(16, stride3.v, G * E)"),
+                ("estimate.part36", "gcd(16, stride3.v, G * E)"),
                 (
-                    "estimate.part38",
+                    "estimate.part37",
                     (
-                        "max(min(min(estimate.part36 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
-                        " if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part36 if estimate.part37 < 16 else estimate.part37, 16, 8)"
-                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part32, 8))"
+                        "max(min(min(estimate.part35 if gcd(16, stride1.v, N) < 16 else gcd(16, stride1.v, N), 16, 8)"
+                        " if stride3.v == 1 else 1, estimate.part29),"
+                        " min(min(estimate.part35 if estimate.part36 < 16 else estimate.part36, 16, 8)"
+                        " if stride1.v == 1 else 1, tile.g_e), min(estimate.part30, 8))"
                     ),
                 ),
                 (
+                    "estimate.part38",
+                    "max(min(estimate.part37, estimate.part29 * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part39",
-                    "max(min(estimate.part38, tile.t * tile.g_e // (config.warps * gpu.warp_size)), 1)",
+                    (
+                        "cdiv(estimate.part29, min(estimate.part29,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part38, tile.g_e)))"
+                    ),
                 ),
                 (
                     "estimate.part40",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.g_e)))",
+                    (
+                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part38))) *"
+                        " estimate.part39"
+                    ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "cdiv(tile.g_e, min(config.warps * gpu.warp_size, cdiv(tile.g_e, estimate.part39))) *"
-                        " estimate.part40"
+                        "16.0 + (0.0 + (2.0 if min(estimate.part9, estimate.part29) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part39) +"
+                        " (0.5 if estimate.part37 > 1 else fitted.nest_scalar_registers) * float(estimate.part40) +"
+                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part39, estimate.part40, 1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part42",
                     (
-                        "16.0 + (0.0 + estimate.part10 * float(estimate.part40) +"
-                        " (0.5 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part41) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part40, estimate.part41, 1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "(0.0 + 1.0 * (estimate.part4 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride3.v == 1 else 1.0),"
-                        " estimate.part34 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part34 *"
-                        " estimate.part3 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.vc == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part32 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * estimate.part4 / 1.0 + estimate.part34 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32 if stride3.v == 1 else 1.0),"
+                        " estimate.part33 if stride1.v == 1 else 1.0) * 2.0)) * 1.0 / 1.0 +"
+                        " (estimate.part7 if given.v_scale else 0.0) * estimate.part8 / 1.0 + 1.0 * estimate.part33 *"
+                        " estimate.part32 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) *"
                         " float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part42 - min(min(estimate.part42, 255.0), estimate.part18)) *"
+                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part17)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part44", "float(cdiv(estimate.part33, gpu.sms)) * estimate.part43 / rate.clock"),
-                ("estimate.part45", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                ("estimate.part43", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part42 / rate.clock"),
+                ("estimate.part44", "gcd(16, stride4.vc, stride3.vc, G * E)"),
+                (
+                    "estimate.part45",
+                    (
+                        "min(min(estimate.part35 if estimate.part44 < 16 else estimate.part44, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.g_e)"
+                    ),
+                ),
                 (
                     "estimate.part46",
                     (
-                        "min(min(estimate.part36 if estimate.part45 < 16 else estimate.part45, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.g_e)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part39 * 42 + 1 + estimate.part40 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part39,"
+                        " min(estimate.part9, estimate.part29))) +"
+                        " (0.0 if min(estimate.part9, estimate.part29,"
+                        " cdiv(estimate.part29, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part37)) +"
+                        " (fitted.nest_peeled * float(estimate.part40) if estimate.part30 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(tile.g_e * estimate.part29, config.warps * gpu.warp_size))"
+                        " == estimate.part38 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part40))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part47",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part40 * 42 + 1 + estimate.part41 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part9)) +"
-                        " (0.0 if estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part40))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part38)) +"
-                        " (fitted.nest_peeled * float(estimate.part41) if estimate.part32 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(tile.g_e * tile.t, config.warps * gpu.warp_size)) =="
-                        " estimate.part39 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part41))) / 1.0) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "float(cdiv(estimate.part33, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(float(cdiv(estimate.part33, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part42, 255.0), estimate.part18),"
+                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part17),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part26 + estimate.part35 + (4.0 if given.v_scale else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part32 * 8.0 + estimate.part34 +"
+                        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part50", "float(estimate.part33) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part49", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
@@ -354,8 +372,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_store_run", "143.0"),
@@ -455,8 +473,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kv_write_split_flat_2",
                     programs=(
-                        "tiles(N, tile.t) * tiles(G * E +"
-                        " ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
+                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)) *"
+                        " tiles(G * E + ((8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
                         " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1) - 1), tile.g_e)"
                     ),
                     warps="config.warps",
@@ -473,7 +491,7 @@ DESCRIPTION = runtime.Description(
                         "G",
                         "P",
                         "dtype(call.int)",
-                        "tile.t",
+                        "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.g_e)",
                         (
                             "8 if gcd(16, G * E, stride3.v) < 8 and tile.g_e >= 512 and G * E > 0"
                             " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 else 1"
@@ -510,10 +528,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="adc47629b543",
+            digest="7ea997d48fbe",
             preferred=(
-                "N * G < 4 * gpu.sms and D > 8192 and not"
-                " ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
+                "not ((stride2.k == stride1.k * D or G == 1) and (stride2.kc == stride1.kc * D or G == 1)"
                 " and (stride2.v == stride1.v * E or G == 1) and (stride2.vc == stride1.vc * E or G == 1)"
                 " and (not divides(fit(64, max(16, 2 * D - 1)), D) or not divides(fit(64, max(16, 2 * E - 1)), E)))"
             ),
@@ -551,7 +568,22 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // (tile.t * tile.g))",
+                    "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64) if stride1.v > 1"
+                            " or 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -572,290 +604,314 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) + float(N * G * D * 2) + (float(4) if given.k_scale else 0.0) +"
-                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part22,"
-                " estimate.part28, (estimate.part30 *"
-                " (estimate.part32 + estimate.part27 * estimate.part33 + estimate.part21) +"
-                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part28 + estimate.part34)) +"
+                " (0.0 + float(min(N * G * D, P * S * G * D) * bytes_of(C)))) / rate.memory, estimate.part20,"
+                " estimate.part25, (estimate.part26 *"
+                " (estimate.part28 + estimate.part24 * estimate.part29 + estimate.part19) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part30) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part25 + estimate.part30)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(N * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(N * 8), 1.0), 0.0) +"
                 " float(N * G * E * 2) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part47,"
-                " estimate.part52, (estimate.part53 *"
-                " (estimate.part32 + estimate.part51 * estimate.part33 + estimate.part46) +"
-                " max(estimate.part53 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part52 + estimate.part54))"
+                " (0.0 + float(min(N * G * E, P * S * G * E) * bytes_of(C)))) / rate.memory, estimate.part48,"
+                " estimate.part53, (estimate.part54 *"
+                " (estimate.part28 + estimate.part52 * estimate.part29 + estimate.part47) +"
+                " max(estimate.part54 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part48 + estimate.part53 + estimate.part55))"
             ),
             terms=(
-                ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "tiles(N, tile.t) * tiles(G, tile.g)"),
                 (
-                    "estimate.part2",
+                    "launch.elements",
+                    (
+                        "max(tile.t * tile.g * tile.d, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
+                        " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e)) *"
+                        " fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e)"
+                    ),
+                ),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                (
+                    "estimate.part1",
                     (
                         "8 if gcd(16, D, stride3.k, stride2.k) < 8 and tile.d >= 512 and D > 0 and stride1.k == 1"
                         " and aligned.k > 0 and stride3.k >= 0 and stride2.k >= 0 else 1"
                     ),
                 ),
-                ("estimate.part3", "estimate.part1 * tiles(D + (estimate.part2 - 1), tile.d)"),
-                ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part2", "tiles(N, tile.t) * tiles(G, tile.g) * tiles(D + (estimate.part1 - 1), tile.d)"),
+                ("estimate.part3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part4", "fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part6", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * estimate.part3"),
+                ("estimate.part8", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part9", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part10", "min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1"),
+                ("estimate.part11", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
                 (
-                    "estimate.part5",
+                    "estimate.part12",
                     (
-                        "0.0 + 1.0 * estimate.part4 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.slot == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if float(N * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "max(1 if estimate.part1 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0"
+                        " and D % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part6", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part7", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part8", "1.0 * estimate.part6 * estimate.part7 * estimate.part4"),
-                ("estimate.part9", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                ("estimate.part10", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part11",
-                    "min(min(1 if gcd(16, N) < 16 else gcd(16, N), 16, 2) if stride1.slot == 1 else 1, tile.t)",
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
+                        " min(min(estimate.part12 if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
+                        " min(min(estimate.part12 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d),"
+                        " min(estimate.part1, 8))"
+                    ),
                 ),
-                ("estimate.part12", "2.0 if estimate.part11 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part13", "gcd(16, D, stride3.k, stride2.k, stride4.kc, stride3.kc, stride2.kc)"),
                 (
                     "estimate.part14",
-                    (
-                        "max(1 if estimate.part2 > 1 else 0 if stride1.k == 1 and stride1.kc == 1 and D > 0"
-                        " and D % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
-                    ),
+                    "max(min(estimate.part13, tile.t * tile.g * tile.d // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part15",
-                    (
-                        "max(min(min(estimate.part14 if gcd(16, stride2.k, stride1.k, N) < 16"
-                        " else gcd(16, stride2.k, stride1.k, N), 16, 8) if stride3.k == 1 else 1, tile.t),"
-                        " min(min(estimate.part14 if gcd(16, stride3.k, stride1.k, G) < 16"
-                        " else gcd(16, stride3.k, stride1.k, G), 16, 8) if stride2.k == 1 else 1, tile.g),"
-                        " min(min(estimate.part14 if gcd(16, stride3.k, stride2.k, D) < 16"
-                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d),"
-                        " min(estimate.part2, 8))"
-                    ),
+                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.g * tile.d)))",
                 ),
                 (
                     "estimate.part16",
-                    "max(min(estimate.part15, tile.t * tile.g * tile.d // (config.warps * gpu.warp_size)), 1)",
+                    (
+                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part14))) *"
+                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.d))) *"
+                        " estimate.part15"
+                    ),
                 ),
                 (
                     "estimate.part17",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.g * tile.d)))",
-                ),
-                (
-                    "estimate.part18",
                     (
-                        "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part16))) *"
-                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.d))) *"
-                        " estimate.part17"
+                        "16.0 + (0.0 + (2.0 if min(estimate.part10, tile.t) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part15, estimate.part16, 1))) + 1.0"
                     ),
                 ),
+                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part19",
                     (
-                        "16.0 + (0.0 + estimate.part12 * float(estimate.part17) +"
-                        " (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) * float(estimate.part18) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.k_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part17, estimate.part18, 1))) + 1.0"
-                    ),
-                ),
-                ("estimate.part20", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + 1.0 * (estimate.part5 + estimate.part8 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.k == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part6 *"
-                        " (estimate.part7 if estimate.part6 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0 + (estimate.part9 if given.k_scale else 0.0) * estimate.part10 / 1.0 +"
-                        " estimate.part8 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.kc == 1 else 1.0),"
-                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.kc) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * estimate.part4 / 1.0 + estimate.part7 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.k == 1 else 1.0),"
+                        " estimate.part6 * (estimate.part3 if estimate.part6 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0)"
+                        " * 2.0)) * 1.0 / 1.0 + (estimate.part8 if given.k_scale else 0.0) * estimate.part9 / 1.0 +"
+                        " estimate.part7 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part6 if stride2.kc == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.kc) else 1.0)"
                         " if stride1.kc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - min(min(estimate.part19, 255.0), estimate.part20)) *"
+                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "min(estimate.part11, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part24", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
-                ("estimate.part25", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
+                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "gcd(16, stride4.kc, stride3.kc, stride1.kc, G)"),
+                ("estimate.part22", "gcd(16, stride4.kc, stride3.kc, stride2.kc, D)"),
                 (
-                    "estimate.part26",
+                    "estimate.part23",
                     (
-                        "max(min(min(estimate.part14 if estimate.part24 < 16"
-                        " else estimate.part24, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
-                        " min(min(estimate.part14 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(C))"
+                        "max(min(min(estimate.part12 if estimate.part21 < 16"
+                        " else estimate.part21, 16, 16 // bytes_of(C)) if stride2.kc == 1 else 1, tile.g),"
+                        " min(min(estimate.part12 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(C))"
                         " if stride1.kc == 1 else 1, tile.d))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17 * 42 + 1 + estimate.part18 *"
+                        " (fitted.nest_issue * float(estimate.part15 * 42 + 1 + estimate.part16 *"
                         " (2 + (12 if given.k_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
-                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part15)) +"
-                        " (fitted.nest_peeled * float(estimate.part18) if estimate.part2 > 1 else 0.0)) / 1.0 +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part15, min(estimate.part10, tile.t))) +"
+                        " (0.0 if min(estimate.part10, tile.t, cdiv(tile.t, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part13)) +"
+                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part1 > 1 else 0.0)) / 1.0 +"
                         " (fitted.nest_access * 1.0 / 1.0 if given.k_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part16 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0) + 0.0 + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(tile.d * tile.g * tile.t, config.warps * gpu.warp_size))"
+                        " == estimate.part14 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part16))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part25",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part29", "0.0 + 1.0 * estimate.part4 * 8.0"),
                 (
-                    "estimate.part30",
+                    "estimate.part26",
                     (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part19, 255.0), estimate.part20),"
+                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part17, 255.0), estimate.part18),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part29 + estimate.part8 * 2.0 + (4.0 if given.k_scale else 0.0)), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3 * 8.0 + estimate.part7 * 2.0 +"
+                        " (4.0 if given.k_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part31", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part32", "estimate.part31 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part34", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "estimate.part27 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part29", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part31", "min(gpu.tile, max(512, N * G * E // (2 * gpu.sms)))"),
+                ("estimate.part32", "fit(G, estimate.part31 // tile.e) * tile.e"),
                 (
-                    "estimate.part35",
+                    "estimate.part33",
                     (
                         "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0 and stride1.v == 1"
                         " and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
                     ),
                 ),
-                ("estimate.part36", "estimate.part1 * tiles(E + (estimate.part35 - 1), tile.e)"),
-                ("estimate.part37", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part38", "1.0 * estimate.part37 * estimate.part7 * estimate.part4"),
-                ("estimate.part39", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
                 (
-                    "estimate.part40",
+                    "estimate.part34",
                     (
-                        "max(1 if estimate.part35 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part39 if estimate.part39 < 16 else 1, 1)"
+                        "tiles(N, fit(N, estimate.part31 // estimate.part32)) *"
+                        " tiles(G, fit(G, estimate.part31 // tile.e)) * tiles(E + (estimate.part33 - 1), tile.e)"
                     ),
                 ),
                 (
+                    "estimate.part35",
+                    "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, estimate.part31 // estimate.part32)))",
+                ),
+                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part37", "float(max(G, 1)) / float(cdiv(max(G, 1), fit(G, estimate.part31 // tile.e)))"),
+                ("estimate.part38", "1.0 * estimate.part36 * estimate.part37 * estimate.part35"),
+                ("estimate.part39", "min(estimate.part10, fit(N, estimate.part31 // estimate.part32))"),
+                ("estimate.part40", "gcd(16, E, stride3.v, stride2.v, stride4.vc, stride3.vc, stride2.vc)"),
+                (
                     "estimate.part41",
                     (
-                        "max(min(min(estimate.part40 if gcd(16, stride2.v, stride1.v, N) < 16"
-                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1 else 1, tile.t),"
-                        " min(min(estimate.part40 if gcd(16, stride3.v, stride1.v, G) < 16"
-                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1 else 1, tile.g),"
-                        " min(min(estimate.part40 if gcd(16, stride3.v, stride2.v, E) < 16"
-                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
-                        " min(estimate.part35, 8))"
+                        "max(1 if estimate.part33 > 1 else 0 if stride1.v == 1 and stride1.vc == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part40 if estimate.part40 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part42",
-                    "max(min(estimate.part41, tile.t * tile.g * tile.e // (config.warps * gpu.warp_size)), 1)",
+                    (
+                        "max(min(min(estimate.part41 if gcd(16, stride2.v, stride1.v, N) < 16"
+                        " else gcd(16, stride2.v, stride1.v, N), 16, 8) if stride3.v == 1"
+                        " else 1, fit(N, estimate.part31 // estimate.part32)),"
+                        " min(min(estimate.part41 if gcd(16, stride3.v, stride1.v, G) < 16"
+                        " else gcd(16, stride3.v, stride1.v, G), 16, 8) if stride2.v == 1"
+                        " else 1, fit(G, estimate.part31 // tile.e)),"
+                        " min(min(estimate.part41 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e),"
+                        " min(estimate.part33, 8))"
+                    ),
                 ),
                 (
                     "estimate.part43",
-                    "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.g * tile.e)))",
+                    (
+                        "max(min(estimate.part42, fit(N, estimate.part31 // estimate.part32) *"
+                        " fit(G, estimate.part31 // tile.e) * tile.e // (config.warps * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part42))) *"
-                        " cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.e))) *"
-                        " estimate.part43"
+                        "cdiv(fit(N, estimate.part31 // estimate.part32),"
+                        " min(fit(N, estimate.part31 // estimate.part32),"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part43, estimate.part32)))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "16.0 + (0.0 + estimate.part12 * float(estimate.part43) +"
-                        " (0.5 if estimate.part41 > 1 else fitted.nest_scalar_registers) * float(estimate.part44) +"
-                        " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part43, estimate.part44, 1))) + 1.0"
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part43))) *"
+                        " cdiv(fit(G, estimate.part31 // tile.e),"
+                        " min(fit(G, estimate.part31 // tile.e),"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part43, tile.e))) * estimate.part44"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "(0.0 + 1.0 * (estimate.part5 + estimate.part38 * 2.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.v == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part4 if estimate.part7 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part7 if estimate.part37 >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0)"
-                        " * 2.0)) * 1.0 / 1.0 + (estimate.part9 if given.v_scale else 0.0) * estimate.part10 / 1.0 +"
-                        " estimate.part38 * float(bytes_of(C)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.vc == 1 else 1.0),"
-                        " estimate.part37 * (estimate.part7 if estimate.part37 >= float(stride2.vc) else 1.0)"
+                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + (0.5 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part44, estimate.part45, 1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part35 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if stride1.slot == 1 else 1.0) *"
+                        " 8.0)) * estimate.part4 / 1.0 + estimate.part38 * 2.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part35 if stride3.v == 1 else 1.0),"
+                        " estimate.part37 * (estimate.part35 if estimate.part37 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part37 if estimate.part36 >= float(stride2.v) else 1.0) if stride1.v == 1"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + (estimate.part8 if given.v_scale else 0.0) * estimate.part9"
+                        " / 1.0 + estimate.part38 * float(bytes_of(C)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37 if stride2.vc == 1 else 1.0),"
+                        " estimate.part36 * (estimate.part37 if estimate.part36 >= float(stride2.vc) else 1.0)"
                         " if stride1.vc == 1 else 1.0) * float(bytes_of(C))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part20)) *"
+                        " ((estimate.part46 - min(min(estimate.part46, 255.0), estimate.part18)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part46 / rate.clock"),
-                ("estimate.part48", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
-                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part40 if estimate.part48 < 16"
-                        " else estimate.part48, 16, 16 // bytes_of(C)) if stride2.vc == 1 else 1, tile.g),"
-                        " min(min(estimate.part40 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(C))"
-                        " if stride1.vc == 1 else 1, tile.e))"
-                    ),
-                ),
+                ("estimate.part48", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part47 / rate.clock"),
+                ("estimate.part49", "gcd(16, stride4.vc, stride3.vc, stride1.vc, G)"),
+                ("estimate.part50", "gcd(16, stride4.vc, stride3.vc, stride2.vc, E)"),
                 (
                     "estimate.part51",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 42 + 1 + estimate.part44 *"
-                        " (2 + (12 if given.v_scale else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part11)) +"
-                        " (0.0 if estimate.part23 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) +"
-                        " (fitted.nest_peeled * float(estimate.part44) if estimate.part35 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(tile.e * tile.g * tile.t, config.warps * gpu.warp_size))"
-                        " == estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0) + 0.0 + 0.0))"
+                        "max(min(min(estimate.part41 if estimate.part49 < 16"
+                        " else estimate.part49, 16, 16 // bytes_of(C)) if stride2.vc == 1"
+                        " else 1, fit(G, estimate.part31 // tile.e)),"
+                        " min(min(estimate.part41 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(C))"
+                        " if stride1.vc == 1 else 1, tile.e))"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "float(cdiv(estimate.part36, gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part44 * 42 + 1 + estimate.part45 *"
+                        " (2 + (12 if given.v_scale else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(fit(N, estimate.part31 // estimate.part32), config.warps *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part42)) +"
+                        " (fitted.nest_peeled * float(estimate.part45) if estimate.part33 > 1 else 0.0)) / 1.0 +"
+                        " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(tile.e * fit(G, estimate.part31 // tile.e) *"
+                        " fit(N, estimate.part31 // estimate.part32), config.warps * gpu.warp_size)) =="
+                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part53",
                     (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part20),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part29 + estimate.part38 * 2.0 + (4.0 if given.v_scale else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part34, gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part54", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part54",
+                    (
+                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part46, 255.0), estimate.part18),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part38 * 2.0 +"
+                        " (4.0 if given.v_scale else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part55", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
@@ -863,8 +919,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_store_run", "143.0"),
@@ -974,7 +1030,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kv_write_split_2",
                     programs=(
-                        "tiles(N, tile.t) * tiles(G, tile.g) *"
+                        "tiles(N, fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
+                        " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e))) *"
+                        " tiles(G, fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e)) *"
                         " tiles(E + ((8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
                         " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
                         " tile.e)"
@@ -989,14 +1047,17 @@ DESCRIPTION = runtime.Description(
                             " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1) - 1),"
                             " tile.e)"
                         ),
-                        "tiles(G, tile.g)",
+                        "tiles(G, fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e))",
                         "E",
                         "N",
                         "G",
                         "P",
                         "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
+                        (
+                            "fit(N, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) //"
+                            " (fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e) * tile.e))"
+                        ),
+                        "fit(G, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))) // tile.e)",
                         (
                             "8 if gcd(16, E, stride3.v, stride2.v) < 8 and tile.e >= 512 and E > 0"
                             " and stride1.v == 1 and aligned.v > 0 and stride3.v >= 0 and stride2.v >= 0 else 1"
@@ -1036,7 +1097,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="row",
             digest="ce7102c403a3",
-            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
+            preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.g",
@@ -1052,6 +1113,16 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
                         " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, 2 * (min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
+                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
+                            " if min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
+                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)) > 1"
+                            " else min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) //"
+                            " max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(

@@ -1197,7 +1197,7 @@ def latent_decode_looped(
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
     row_sum_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-    row_max = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
+    row_max = tl.full((BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
     for j_start in range(0, lens, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
@@ -1232,9 +1232,13 @@ def latent_decode_looped(
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         s = scale * total
         score = tl.where(j_mask, s, float("-inf"))
-        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+        row_max, rescale, p = kl.online_softmax(row_max, score, score)
         row_sum_acc = row_sum_acc * rescale + p
         weighted_acc = weighted_acc * rescale + tl.where(j_mask, p * cache_e, 0.0)
+    greatest = kl.max(row_max, 0, keep_dims=True)
+    rescale = kl.rescaling(row_max, greatest)
+    row_sum_acc *= rescale
+    weighted_acc *= rescale
     row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
     weighted = tl.sum(weighted_acc, 0, keep_dims=True)
     j_end = kl.loop_end(0, lens, (0 < H) & (0 < E), INT)
@@ -1258,4 +1262,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="8533b520aa95")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="2ca4e51f5187")

@@ -132,11 +132,14 @@ def latent_decode_backward_delta_row_flat(
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, b_h_mask & (e_sector < E))
-        o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs, b_h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs, b_h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+            o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
+            kl.prefetch(o_ptrs, b_h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
@@ -156,8 +159,8 @@ def latent_decode_backward_delta_looped_flat(
     o_stride_0, o_stride_1, o_stride_2,
     delta_stride_0, delta_stride_1,
     B, H,
-    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr,
-    E: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    INT: tl.constexpr, BLOCK_B_H: tl.constexpr, OVERLAP: tl.constexpr, E: tl.constexpr, ALIGN: tl.constexpr,
+    E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
     ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows, with adjacent dimensions taken as one. Writes delta."""
@@ -165,11 +168,14 @@ def latent_decode_backward_delta_looped_flat(
     b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[:, None]
     b_h_mask = b_h < B * H
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, b_h_mask & (e_sector < E))
-        o_ptrs_2 = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs_2, b_h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs_2, b_h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+            o_ptrs_2 = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e_sector * o_stride_2
+            kl.prefetch(o_ptrs_2, b_h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_B_H, BLOCK_E), tl.float32)
     e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -300,11 +306,14 @@ def latent_decode_backward_delta_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, b_mask & h_mask & (e_sector < E))
-        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs, b_mask & h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs, b_mask & h_mask & (e_sector < E))
+        if 0 < E:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
+            kl.prefetch(o_ptrs, b_mask & h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
@@ -325,8 +334,8 @@ def latent_decode_backward_delta_looped(
     o_stride_0, o_stride_1, o_stride_2,
     delta_stride_0, delta_stride_1,
     h_tiles, B, H,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    E_SECTORS: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, E: tl.constexpr,
+    ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
     EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes delta."""
@@ -338,13 +347,16 @@ def latent_decode_backward_delta_looped(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
     if OVERLAP == "prefetch":
-        do_offset = b * do_stride_0 + h * do_stride_1
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, b_mask & h_mask & (e_sector < E))
-        o_offset = b * o_stride_0 + h * o_stride_1
-        o_ptrs_2 = o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs_2, b_mask & h_mask & (e_sector < E))
+        if 0 < E:
+            do_offset = b * do_stride_0 + h * do_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs_2, b_mask & h_mask & (e_sector < E))
+        if 0 < E:
+            o_offset = b * o_stride_0 + h * o_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            o_ptrs_2 = o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_2
+            kl.prefetch(o_ptrs_2, b_mask & h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_E), tl.float32)
     e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
@@ -369,4 +381,4 @@ def latent_decode_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="8379873a1ee6")
+KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="88b67223fe23")

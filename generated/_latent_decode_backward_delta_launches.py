@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_delta",
-    digest="8379873a1ee6",
+    digest="88b67223fe23",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -69,9 +69,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1))",
+                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1)))",
+                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * H, tile.b_h), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -521,7 +521,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="e2f3a83b7028",
+            digest="acaa3e49729e",
             applies=(
                 "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
                 " and (stride2.delta == stride1.delta * H or B == 1)"
@@ -798,7 +798,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped_flat",
-            digest="c2803e3759f0",
+            digest="1824a4bfedce",
             applies=(
                 "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
                 " and (stride2.delta == stride1.delta * H or B == 1)"
@@ -1066,6 +1066,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.b_h",
                         "config.overlap",
+                        "E",
                         (
                             "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
@@ -1075,7 +1076,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
                         ),
                         "cdiv(tile.e, 16)",
-                        "E",
                         "tile.e",
                         (
                             "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
@@ -1151,9 +1151,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1))",
+                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1)))",
+                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(H, tile.h), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -1659,7 +1659,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="3379eb770c30",
+            digest="ae6b3450e65e",
             preferred=(
                 "next_power_of_2(E) <= 16384 and not"
                 " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
@@ -1981,7 +1981,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a56ec255d9e2",
+            digest="aee3b4a98ffd",
             preferred=(
                 "E > 8192 and not ((stride3.do == stride2.do * H or B == 1)"
                 " and (stride3.o == stride2.o * H or B == 1) and (stride2.delta == stride1.delta * H or B == 1)"
@@ -2288,6 +2288,7 @@ DESCRIPTION = runtime.Description(
                         "tile.b",
                         "tile.h",
                         "config.overlap",
+                        "E",
                         (
                             "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"
                             " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
@@ -2299,7 +2300,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
                         "cdiv(tile.e, 16)",
-                        "E",
                         "tile.e",
                         (
                             "8 if gcd(16, E, stride3.do, stride2.do) < 8 and tile.e >= 512 and E > 0"

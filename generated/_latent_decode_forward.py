@@ -1293,7 +1293,7 @@ def latent_decode_forward_looped(
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
     j_end = kl.loop_end(0, lens, 0 < E, INT)
     row_sum_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
-    row_max_2 = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
     for j_start_2 in range(0, j_end, BLOCK_J):
         j = j_start_2 + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
@@ -1319,14 +1319,17 @@ def latent_decode_forward_looped(
         total = tl.sum(total_acc, 2, keep_dims=True)
         s = scale * total
         score = tl.where(j_mask & (0 < E), s, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         row_sum_acc = row_sum_acc * rescale + p
+    greatest_2 = kl.max(row_max_2, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest_2)
+    row_sum_acc *= rescale_2
     row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask = (e < E) | EVEN_E
         weighted_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-        row_max = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
         for j_start in range(0, j_end, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
             j_mask = j < lens
@@ -1362,8 +1365,11 @@ def latent_decode_forward_looped(
             # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
             s = scale * total
             score = tl.where(j_mask & (0 < E), s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             weighted_acc = weighted_acc * rescale + tl.where(j_mask & (0 < E), p * cache_e, 0.0)
+        greatest = kl.max(row_max, 0, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        weighted_acc *= rescale
         weighted = tl.sum(weighted_acc, 0, keep_dims=True)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
@@ -1389,7 +1395,7 @@ def latent_decode_forward_looped(
     if HAS_SAVED_LSE:
         # saved_lse[b, h] = logsumexp(j < lens[b]: s)
         saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
-        tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
+        tl.store(saved_lse_ptrs, kl.finite_or_zero(greatest_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="a7874875c01b")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="9b7fcee22026")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="a7874875c01b",
+    digest="9b7fcee22026",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -64,7 +64,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -852,7 +853,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1263,7 +1264,15 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                        " and tiles(B, 1) % 8 > 0 and float(tiles(B, 1) * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1815,6 +1824,14 @@ DESCRIPTION = runtime.Description(
                             " cdiv(stream.columns, tile.j)) // 8) *"
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
                             " cdiv(stream.columns, tile.j)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) //"
+                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) // 8) *"
+                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) // 8), 1)"
                         ),
                     ),
                 ),
@@ -2618,7 +2635,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d54afa8b6f96",
+            digest="9f1bd90817a9",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
             preferred="True",
             knobs=(

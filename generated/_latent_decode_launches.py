@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="8533b520aa95",
+    digest="2ca4e51f5187",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -75,7 +75,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(B, 1) > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -701,7 +702,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1072,7 +1073,15 @@ DESCRIPTION = runtime.Description(
                     ),
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                        " and tiles(B, 1) % 8 > 0 and float(tiles(B, 1) * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1604,6 +1613,14 @@ DESCRIPTION = runtime.Description(
                             " cdiv(stream.columns, tile.j)) // 8) *"
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
                             " cdiv(stream.columns, tile.j)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) //"
+                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) // 8) *"
+                            " fit(128, min(gpu.sms // (2 * max(tiles(B, 1) * tiles(stream.rows, stream.height), 1)),"
+                            " cdiv(stream.columns, 2 * tile.j)) // 8), 1)"
                         ),
                     ),
                 ),
@@ -2205,7 +2222,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="09748f0c5292",
+            digest="2730799e7dec",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
             preferred="True",
             knobs=(

@@ -160,10 +160,10 @@ def layer_norm_split(
             n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
             x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
             kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-            if HAS_W:
+            if HAS_W and HAS_W:
                 w_mask = n_sector < kl.multiple_of(N, ALIGN)
                 kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-            if HAS_BIAS:
+            if HAS_BIAS and HAS_BIAS:
                 bias_ptrs = bias_ptr + n_sector * bias_stride_0
                 kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -214,10 +214,10 @@ def layer_norm_row(
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
         x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_ptrs = bias_ptr + n_sector * bias_stride_0
             kl.prefetch(bias_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -317,4 +317,4 @@ def layer_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="82a76eae987e")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="9e21ccc1e92b")

@@ -63,7 +63,7 @@ def layer_norm_backward_row(
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -121,7 +121,7 @@ def layer_norm_backward_columns_partials(
         kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
         x_ptrs_2 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
@@ -244,7 +244,7 @@ def layer_norm_backward_split_partials(
         m_unfold_2 = kl.unfold(m, dy_stride_0)
         dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -424,7 +424,7 @@ def layer_norm_backward_split_partials_3(
         n_sector = n_part * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
         dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
         m_unfold_2 = kl.unfold(m, x_stride_0)
@@ -555,7 +555,7 @@ def layer_norm_backward_split(
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
         dy_ptrs = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
         m_unfold_2 = kl.unfold(m, x_stride_0)
@@ -655,7 +655,7 @@ def layer_norm_backward_looped(
         m_unfold = kl.unfold(m, dy_stride_0)
         dy_ptrs_2 = dy_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        if HAS_W:
+        if HAS_W and HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
             kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -765,8 +765,8 @@ def layer_norm_backward_looped_2(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dbias_stride_0,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DW: tl.constexpr,
-    W: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DW: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBIAS: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw, dbias."""
     pid_n = tl.program_id(0).to(INT)
@@ -778,8 +778,9 @@ def layer_norm_backward_looped_2(
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
         dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
-        x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
-        kl.prefetch(x_ptrs_3, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        if HAS_W:
+            x_ptrs_3 = x_ptr + kl.multiple_of(kl.unfold(m_2, x_stride_0), ALIGN) + n_sector * x_stride_1
+            kl.prefetch(x_ptrs_3, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_3 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -835,4 +836,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="9f955fa06fb8")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="eea9356a0e5a")

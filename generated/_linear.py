@@ -221,26 +221,34 @@ def linear_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, n_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
-    HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc, y_desc, y_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr, act: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, y_desc,
+    y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes y."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_hopper_producer,
                 (
-                    ring, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
-                    BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc,
-                    w_rest_desc
+                    ring, x_tiles, w_tiles, N, K, splits, m_tiles, n_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED,
+                    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -248,9 +256,9 @@ def linear_hopper(
                 (
                     0, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
-                    BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, act, T,
-                    y_desc, y_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL,
+                    W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
             (
@@ -258,9 +266,9 @@ def linear_hopper(
                 (
                     1, ring, w_tiles, x_tiles, bias_ptr, y_ptr, partial_ptr, bias_stride_0, y_stride_0, y_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, N, K, splits, m_tiles, n_tiles, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N,
-                    BLOCK_K, STACKED, PIECES, HAS_BIAS, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, act, T,
-                    y_desc, y_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_N, BLOCK_K, STACKED, PIECES, HAS_BIAS, UNROLL,
+                    W_TRANSPOSED, X_TRANSPOSED, JOINED, act, T, y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc
                 )
             ),
         ],
@@ -271,12 +279,13 @@ def linear_hopper(
 
 @gluon.jit
 def linear_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     N, K, splits, m_tiles, n_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -289,15 +298,22 @@ def linear_hopper_producer(
         k_first, k_end = kl.split_k_range(0, K, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -308,19 +324,39 @@ def linear_hopper_consumer(
     bias_ptr, y_ptr, partial_ptr,
     bias_stride_0, y_stride_0, y_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, m_tiles, n_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr,
-    HAS_BIAS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    y_desc, y_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     y_staging = hopper.allocate_staging((y_desc, y_rest_desc)[:PARTS]) if y_desc is not None else ()
     turn = 0
@@ -341,7 +377,7 @@ def linear_hopper_consumer(
                     n_start
                     + (
                         (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
-                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
                     )
                 )
                 n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
@@ -353,7 +389,7 @@ def linear_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -372,10 +408,22 @@ def linear_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -384,12 +432,12 @@ def linear_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -402,27 +450,25 @@ def linear_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & n_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -430,15 +476,13 @@ def linear_hopper_consumer(
                             n_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         n_out = first_column + n_out
-                        n_out_mask = (n_out < N) | EVEN_N
+                        n_out_mask = n_out < N
 
                         # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
                         bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask).to(tl.float32) if HAS_BIAS else 0.0
@@ -466,11 +510,12 @@ def linear_hopper_consumer(
                         )
                         n_moved = first_column + n_moved
                         m_moved_mask = m_moved < M
-                        n_moved_mask = (n_moved < N) | EVEN_N
+                        n_moved_mask = n_moved < N
                         if y_desc is not None:
-                            hopper.tma_store(
-                                (y_desc, y_rest_desc)[subtile % PARTS], (first_row, first_column), y.to(T),
-                                y_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (y_desc, y_rest_desc, y_rest_2_desc, y_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), y.to(T), y_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             y_ptrs = y_ptr + kl.unfold(m_moved, y_stride_0) + n_moved * y_stride_1
@@ -520,4 +565,4 @@ def linear_hopper_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="3e63f29c1bb6")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="05bd3cbbac30")

@@ -502,16 +502,21 @@ def linear_cross_entropy_backward_hopper(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     K, splits, v_tiles, k_tiles, M, V,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr,
-    OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
-    EVEN_M: tl.constexpr, ALIGN: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    JOINED: tl.constexpr, BLOCK_K: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, EVEN_M: tl.constexpr, ALIGN: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
-    t3_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, True)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, True)
-    ring = hopper.make_operand_ring(t3_tiles + x_tiles, False, True, 1 if PINGPONG else 2)
+    t3_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, True, JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, True, JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t3_tiles + x_tiles, STAGES, False, True, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -527,18 +532,20 @@ def linear_cross_entropy_backward_hopper(
                 linear_cross_entropy_backward_hopper_consumer,
                 (
                     0, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL,
-                    PIECES, ALIGN, EVEN_K, T, HAS_DW, dw_desc, dw_rest_desc
+                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V,
+                    BLOCK_K, BLOCK_M, STACKED, UNROLL, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
+                    dw_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_hopper_consumer,
                 (
                     1, ring, x_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL,
-                    PIECES, ALIGN, EVEN_K, T, HAS_DW, dw_desc, dw_rest_desc
+                    partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, M, V, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V,
+                    BLOCK_K, BLOCK_M, STACKED, UNROLL, JOINED, ALIGN, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc,
+                    dw_rest_3_desc
                 )
             ),
         ],
@@ -596,18 +603,38 @@ def linear_cross_entropy_backward_hopper_consumer(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, splits, v_tiles, k_tiles, M, V,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, ALIGN: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    JOINED: tl.constexpr, ALIGN: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -626,7 +653,7 @@ def linear_cross_entropy_backward_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -641,10 +668,22 @@ def linear_cross_entropy_backward_hopper_consumer(
                             else:
                                 a = hopper.first_operand(ring, number, t3_tiles, (HALF * STACKED + stack) * 64, True)
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t3_tiles, True)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t3_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    True
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, True)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    True
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -653,12 +692,12 @@ def linear_cross_entropy_backward_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -671,27 +710,25 @@ def linear_cross_entropy_backward_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        k_out_mask = k_out < kl.multiple_of(K, ALIGN)
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -699,12 +736,10 @@ def linear_cross_entropy_backward_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         v_moved = (
                             first_row
                             + hopper.lanes(
@@ -718,13 +753,14 @@ def linear_cross_entropy_backward_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         v_moved_mask = v_moved < kl.multiple_of(V, ALIGN)
-                        k_moved_mask = (k_moved < kl.multiple_of(K, ALIGN)) | EVEN_K
+                        k_moved_mask = k_moved < kl.multiple_of(K, ALIGN)
 
                         # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         elif HAS_DW:
                             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
@@ -1002,27 +1038,36 @@ def linear_cross_entropy_backward_t3_hopper(
     t3_stride_0, t3_stride_1,
     V, K, splits, m_tiles, v_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc, t3_desc, t3_rest_desc,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, t3_desc,
+    t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes t3."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_hopper_producer,
                 (
-                    ring, label_ptr, ignore, label_stride_0, V, K, splits, m_tiles, v_tiles, M, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST, X_TRANSPOSED,
-                    W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                    ring, x_tiles, w_tiles, label_ptr, ignore, label_stride_0, V, K, splits, m_tiles, v_tiles, M, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
+                    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -1031,9 +1076,10 @@ def linear_cross_entropy_backward_t3_hopper(
                     0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
-                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_V,
-                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_desc, t3_rest_desc
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED,
+                    PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T,
+                    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
                 )
             ),
             (
@@ -1042,9 +1088,10 @@ def linear_cross_entropy_backward_t3_hopper(
                     1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_stride_0, t3_stride_1, V, K, splits, m_tiles, v_tiles, M,
-                    PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT,
-                    BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL, W_TRANSPOSED, X_TRANSPOSED, EVEN_V,
-                    HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_desc, t3_rest_desc
+                    PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE,
+                    REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED,
+                    PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T,
+                    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc
                 )
             ),
         ],
@@ -1055,15 +1102,16 @@ def linear_cross_entropy_backward_t3_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     label_ptr,
     ignore,
     label_stride_0,
     V, K, splits, m_tiles, v_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
-    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -1082,15 +1130,22 @@ def linear_cross_entropy_backward_t3_hopper_producer(
         k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -1103,20 +1158,40 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_stride_0, t3_stride_1,
     V, K, splits, m_tiles, v_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
+    M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    t3_desc, t3_rest_desc,
+    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     t3_staging = hopper.allocate_staging((t3_desc, t3_rest_desc)[:PARTS]) if t3_desc is not None else ()
     turn = 0
@@ -1142,7 +1217,7 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                 first_row = (
                     m_start
                     + (
-                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
                         else (HALF * STACKED + ahead // PIECES // PARTS) * 64
                     )
                 )
@@ -1157,7 +1232,7 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let product = sum(k: x[m, k] * w[v, k])
-            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -1176,10 +1251,22 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -1188,12 +1275,12 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                 product_acc = hopper.finished(product_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1206,28 +1293,25 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                             v_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         v_out = first_column + v_out
-                        v_out_mask = (v_out < V) | EVEN_V
+                        v_out_mask = v_out < V
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & v_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1235,15 +1319,13 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                             v_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         label_2 = hopper.spread(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
-                        product = hopper.piece_of(
-                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
 
                         # let t = tanh(product / softcap)
                         t = libdevice.tanh(product / softcap)
@@ -1292,11 +1374,12 @@ def linear_cross_entropy_backward_t3_hopper_consumer(
                         )
                         v_moved = first_column + v_moved
                         m_moved_mask = m_moved < M
-                        v_moved_mask = (v_moved < V) | EVEN_V
+                        v_moved_mask = v_moved < V
                         if t3_desc is not None:
-                            hopper.tma_store(
-                                (t3_desc, t3_rest_desc)[subtile % PARTS], (first_row, first_column), t3.to(T),
-                                t3_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t3.to(T), t3_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             t3_ptrs = t3_ptr + m_moved * t3_stride_0 + v_moved * t3_stride_1
@@ -1668,50 +1751,55 @@ def linear_cross_entropy_backward_staged_matmuls_hopper(
     t3_stride_0, t3_stride_1, x_masked_stride_0, x_masked_stride_1,
     V, K, splits, v_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T3_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_MASKED_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
-    t3_desc, t3_rest_desc, x_masked_desc, x_masked_rest_desc, dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    T3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc,
+    x_masked_rest_3_desc, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """With t3 and x_masked in scratch from earlier launches, one warp group loads, and two multiply. Writes dw."""
     t3_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T3_TRANSPOSED
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, T3_TRANSPOSED,
+        JOINED and SWAP
     )
     x_masked_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_MASKED_TRANSPOSED
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_MASKED_TRANSPOSED,
+        JOINED and not SWAP
     )
-    ring = hopper.make_operand_ring(t3_tiles + x_masked_tiles, True, False, 1 if PINGPONG else 2)
+    ring = hopper.make_operand_ring(t3_tiles + x_masked_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_producer,
                 (
-                    ring, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, SWAP, PARTS, MAIN, REST, T3_TRANSPOSED, X_MASKED_TRANSPOSED, t3_desc, t3_rest_desc,
-                    x_masked_desc, x_masked_rest_desc
+                    ring, t3_tiles, x_masked_tiles, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP,
+                    BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T3_TRANSPOSED,
+                    X_MASKED_TRANSPOSED, t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc,
+                    x_masked_rest_desc, x_masked_rest_2_desc, x_masked_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
                 (
                     0, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
-                    MAIN, REST, UNROLL, X_MASKED_TRANSPOSED, T3_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW, dw_desc,
-                    dw_rest_desc
+                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_MASKED_TRANSPOSED,
+                    T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_cross_entropy_backward_staged_matmuls_hopper_consumer,
                 (
                     1, ring, x_masked_tiles, t3_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
-                    MAIN, REST, UNROLL, X_MASKED_TRANSPOSED, T3_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW, dw_desc,
-                    dw_rest_desc
+                    partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_MASKED_TRANSPOSED,
+                    T3_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -1722,12 +1810,14 @@ def linear_cross_entropy_backward_staged_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_staged_matmuls_hopper_producer(
-    ring,
+    ring, t3_tiles, x_masked_tiles,
     V, K, splits, v_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, T3_TRANSPOSED: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
-    t3_desc, t3_rest_desc, x_masked_desc, x_masked_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T3_TRANSPOSED: tl.constexpr,
+    X_MASKED_TRANSPOSED: tl.constexpr,
+    t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc, x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc,
+    x_masked_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -1740,16 +1830,24 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             t3_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T3_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T3_TRANSPOSED
             )
             x_masked_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_MASKED_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_MASKED_TRANSPOSED
             )
-            hopper.tma_load(
+            t3_parts = hopper.parts_in_slot(
+                ring, step, t3_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_masked_parts = hopper.parts_in_slot(
+                ring, step, x_masked_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t3_desc, t3_rest_desc)[:1 if not SWAP else PARTS]
-                + (x_masked_desc, x_masked_rest_desc)[:1 if SWAP else PARTS],
-                t3_at + x_masked_at
+                (t3_desc, t3_rest_desc, t3_rest_2_desc, t3_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (
+                    x_masked_desc, x_masked_rest_desc, x_masked_rest_2_desc, x_masked_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                t3_at + x_masked_at, t3_parts + x_masked_parts
             )
             step += 1
 
@@ -1760,19 +1858,39 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     V, K, splits, v_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr, T3_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_MASKED_TRANSPOSED: tl.constexpr,
+    T3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -1791,7 +1909,7 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -1810,10 +1928,22 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                                     ring, number, t3_tiles, (HALF * STACKED + stack) * 64, T3_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t3_tiles, T3_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t3_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T3_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_masked_tiles, X_MASKED_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_masked_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_MASKED_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -1822,12 +1952,12 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1840,27 +1970,25 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1868,12 +1996,10 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         v_moved = (
                             first_row
                             + hopper.lanes(
@@ -1887,13 +2013,14 @@ def linear_cross_entropy_backward_staged_matmuls_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         v_moved_mask = v_moved < V
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         elif HAS_DW:
                             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
@@ -2115,27 +2242,36 @@ def linear_cross_entropy_backward_t3_2_hopper(
     t3_2_stride_0, t3_2_stride_1,
     V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc, t3_2_desc, t3_2_rest_desc,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, t3_2_desc,
+    t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes t3_2."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_2_hopper_producer,
                 (
-                    ring, label_ptr, ignore, label_stride_0, V, m_slab_start, K, splits, m_tiles, v_tiles,
-                    m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, SWAP,
-                    PARTS, MAIN, REST, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                    ring, x_tiles, w_tiles, label_ptr, ignore, label_stride_0, V, m_slab_start, K, splits, m_tiles,
+                    v_tiles, m_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K,
+                    SWAP, PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc,
+                    x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -2144,10 +2280,10 @@ def linear_cross_entropy_backward_t3_2_hopper(
                     0, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
-                    m_tiles, v_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL,
-                    W_TRANSPOSED, X_TRANSPOSED, EVEN_V, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc,
-                    t3_2_rest_desc
+                    m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V,
+                    M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP,
+                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc
                 )
             ),
             (
@@ -2156,10 +2292,10 @@ def linear_cross_entropy_backward_t3_2_hopper(
                     1, ring, w_tiles, x_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_2_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_2_stride_0, t3_2_stride_1, V, m_slab_start, K, splits,
-                    m_tiles, v_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP,
-                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST, UNROLL,
-                    W_TRANSPOSED, X_TRANSPOSED, EVEN_V, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc,
-                    t3_2_rest_desc
+                    m_tiles, v_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_V,
+                    M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP,
+                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc
                 )
             ),
         ],
@@ -2170,15 +2306,16 @@ def linear_cross_entropy_backward_t3_2_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_2_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     label_ptr,
     ignore,
     label_stride_0,
     V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
-    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -2198,15 +2335,22 @@ def linear_cross_entropy_backward_t3_2_hopper_producer(
         k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -2219,20 +2363,40 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_2_stride_0, t3_2_stride_1,
     V, m_slab_start, K, splits, m_tiles, v_tiles, m_slab_length,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_V: tl.constexpr,
+    M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    t3_2_desc, t3_2_rest_desc,
+    t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     t3_2_staging = hopper.allocate_staging((t3_2_desc, t3_2_rest_desc)[:PARTS]) if t3_2_desc is not None else ()
     turn = 0
@@ -2259,7 +2423,7 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                 first_row = (
                     m_start
                     + (
-                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
                         else (HALF * STACKED + ahead // PIECES // PARTS) * 64
                     )
                 )
@@ -2275,7 +2439,7 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let product = sum(k: x[m, k] * w[v, k])
-            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -2294,10 +2458,22 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -2306,12 +2482,12 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                 product_acc = hopper.finished(product_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -2324,28 +2500,25 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                             v_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         v_out = first_column + v_out
-                        v_out_mask = (v_out < V) | EVEN_V
+                        v_out_mask = v_out < V
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + v_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & v_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -2353,15 +2526,13 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                             v_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         label_2 = hopper.spread(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 0, PIECE_LAYOUTS[subtile % PARTS]
                         )
-                        product = hopper.piece_of(
-                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
 
                         # let t = tanh(product / softcap)
                         t = libdevice.tanh(product / softcap)
@@ -2410,11 +2581,12 @@ def linear_cross_entropy_backward_t3_2_hopper_consumer(
                         )
                         v_moved = first_column + v_moved
                         m_moved_mask = m_moved < m_slab_length
-                        v_moved_mask = (v_moved < V) | EVEN_V
+                        v_moved_mask = v_moved < V
                         if t3_2_desc is not None:
-                            hopper.tma_store(
-                                (t3_2_desc, t3_2_rest_desc)[subtile % PARTS], (first_row, first_column), t3_2.to(T),
-                                t3_2_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t3_2.to(T), t3_2_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             t3_2_ptrs = t3_2_ptr + m_moved * t3_2_stride_0 + v_moved * t3_2_stride_1
@@ -2823,31 +2995,35 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
     dw_total_stride_0, dw_total_stride_1, t3_2_stride_0, t3_2_stride_1, x_masked_2_stride_0, x_masked_2_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr,
-    BLOCK_K: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr,
-    REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr,
-    t3_2_desc, t3_2_rest_desc, x_masked_2_desc, x_masked_2_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    T3_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc, x_masked_2_desc, x_masked_2_rest_desc,
+    x_masked_2_rest_2_desc, x_masked_2_rest_3_desc,
 ):
     """For each slab of m in turn, with t3_2 and x_masked_2 in scratch from earlier launches, one warp group loads, and
     two multiply. Writes dw_total."""
     t3_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T3_2_TRANSPOSED
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, T3_2_TRANSPOSED,
+        JOINED and SWAP
     )
     x_masked_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_MASKED_2_TRANSPOSED
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_MASKED_2_TRANSPOSED,
+        JOINED and not SWAP
     )
-    ring = hopper.make_operand_ring(t3_2_tiles + x_masked_2_tiles, True, False, 1 if PINGPONG else 2)
+    ring = hopper.make_operand_ring(t3_2_tiles + x_masked_2_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer,
                 (
-                    ring, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, SWAP,
-                    PARTS, MAIN, REST, T3_2_TRANSPOSED, X_MASKED_2_TRANSPOSED, t3_2_desc, t3_2_rest_desc,
-                    x_masked_2_desc, x_masked_2_rest_desc
+                    ring, t3_2_tiles, x_masked_2_tiles, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP,
+                    BLOCK_V, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T3_2_TRANSPOSED,
+                    X_MASKED_2_TRANSPOSED, t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc,
+                    x_masked_2_desc, x_masked_2_rest_desc, x_masked_2_rest_2_desc, x_masked_2_rest_3_desc
                 )
             ),
             (
@@ -2855,9 +3031,9 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
                 (
                     0, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
                     partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
-                    k_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V,
-                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, PIECES,
-                    EVEN_K, HAS_DW_TOTAL
+                    k_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL,
+                    X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
             (
@@ -2865,9 +3041,9 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
                 (
                     1, ring, x_masked_2_tiles, t3_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1,
                     partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles,
-                    k_tiles, m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V,
-                    BLOCK_K, BLOCK_M, STACKED, MAIN, REST, UNROLL, X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, PIECES,
-                    EVEN_K, HAS_DW_TOTAL
+                    k_tiles, m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE,
+                    REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL,
+                    X_MASKED_2_TRANSPOSED, T3_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
         ],
@@ -2878,12 +3054,13 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer(
-    ring,
+    ring, t3_2_tiles, x_masked_2_tiles,
     splits, v_tiles, k_tiles, m_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    T3_2_TRANSPOSED: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
-    t3_2_desc, t3_2_rest_desc, x_masked_2_desc, x_masked_2_rest_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, X_MASKED_2_TRANSPOSED: tl.constexpr,
+    t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc, x_masked_2_desc, x_masked_2_rest_desc,
+    x_masked_2_rest_2_desc, x_masked_2_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -2896,16 +3073,24 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_producer(
         k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             t3_2_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T3_2_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T3_2_TRANSPOSED
             )
             x_masked_2_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_MASKED_2_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_MASKED_2_TRANSPOSED
             )
-            hopper.tma_load(
+            t3_2_parts = hopper.parts_in_slot(
+                ring, step, t3_2_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_masked_2_parts = hopper.parts_in_slot(
+                ring, step, x_masked_2_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t3_2_desc, t3_2_rest_desc)[:1 if not SWAP else PARTS]
-                + (x_masked_2_desc, x_masked_2_rest_desc)[:1 if SWAP else PARTS],
-                t3_2_at + x_masked_2_at
+                (t3_2_desc, t3_2_rest_desc, t3_2_rest_2_desc, t3_2_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (
+                    x_masked_2_desc, x_masked_2_rest_desc, x_masked_2_rest_2_desc, x_masked_2_rest_3_desc
+                )[:1 if SWAP else PARTS],
+                t3_2_at + x_masked_2_at, t3_2_parts + x_masked_2_parts
             )
             step += 1
 
@@ -2916,18 +3101,38 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
     partial_ptr, dw_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    X_MASKED_2_TRANSPOSED: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    X_MASKED_2_TRANSPOSED: tl.constexpr, T3_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
     HAS_DW_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -2945,7 +3150,7 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m if label[m] != ignore: t3 * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -2964,10 +3169,22 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                                     ring, number, t3_2_tiles, (HALF * STACKED + stack) * 64, T3_2_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t3_2_tiles, T3_2_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t3_2_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T3_2_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_masked_2_tiles, X_MASKED_2_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_masked_2_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_MASKED_2_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -2976,12 +3193,12 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -2994,27 +3211,25 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -3029,7 +3244,7 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -3037,11 +3252,9 @@ def linear_cross_entropy_backward_slabs_m_matmuls_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         v_moved_mask = v_moved < V
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
                         if HAS_DW_TOTAL:
                             dw_total_ptrs = dw_total_ptr + v_moved * dw_total_stride_0 + k_moved * dw_total_stride_1
                             dw_total_mask = v_moved_mask & k_moved_mask
@@ -3266,27 +3479,36 @@ def linear_cross_entropy_backward_t3_3_hopper(
     t3_3_stride_0, t3_3_stride_1,
     M, K, v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, BLOCK_M: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, UNROLL: tl.constexpr, EVEN_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_M: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, M_LANES: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr,
-    w_desc, w_rest_desc, x_desc, x_rest_desc, t3_3_desc, t3_3_rest_desc,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, t3_3_desc,
+    t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes t3_3."""
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    ring = hopper.make_operand_ring(w_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(w_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_t3_3_hopper_producer,
                 (
-                    ring, label_ptr, ignore, label_stride_0, M, K, splits, v_tiles, m_tiles, v_slab_length, INT, SPLIT,
-                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, SWAP, PARTS, MAIN, REST,
-                    W_TRANSPOSED, X_TRANSPOSED, w_desc, w_rest_desc, x_desc, x_rest_desc
+                    ring, w_tiles, x_tiles, label_ptr, ignore, label_stride_0, M, K, splits, v_tiles, m_tiles,
+                    v_slab_length, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, SWAP,
+                    PARTS, MAIN, REST, REST_2, REST_3, W_TRANSPOSED, X_TRANSPOSED, w_desc, w_rest_desc, w_rest_2_desc,
+                    w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
@@ -3295,10 +3517,10 @@ def linear_cross_entropy_backward_t3_3_hopper(
                     0, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
-                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST,
-                    UNROLL, X_TRANSPOSED, W_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc,
-                    t3_3_rest_desc
+                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT,
+                    BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, X_TRANSPOSED, W_TRANSPOSED, JOINED, HAS_SOFTCAP,
+                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc
                 )
             ),
             (
@@ -3307,10 +3529,10 @@ def linear_cross_entropy_backward_t3_3_hopper(
                     1, ring, x_tiles, w_tiles, dloss_ptr, saved_lse_ptr, label_ptr, partial_ptr, t3_3_ptr, ignore,
                     softcap, z_loss, smoothing, dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1,
                     partial_stride_2, partial_stride_3, t3_3_stride_0, t3_3_stride_1, M, K, v_slab_start, splits,
-                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, MAIN, REST,
-                    UNROLL, X_TRANSPOSED, W_TRANSPOSED, EVEN_M, HAS_SOFTCAP, HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc,
-                    t3_3_rest_desc
+                    v_tiles, m_tiles, v_slab_length, V, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT,
+                    BLOCK_M, M_LANES, BLOCK_K, STACKED, PIECES, UNROLL, X_TRANSPOSED, W_TRANSPOSED, JOINED, HAS_SOFTCAP,
+                    HAS_Z_LOSS, HAS_SMOOTHING, T, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc
                 )
             ),
         ],
@@ -3321,15 +3543,16 @@ def linear_cross_entropy_backward_t3_3_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_t3_3_hopper_producer(
-    ring,
+    ring, w_tiles, x_tiles,
     label_ptr,
     ignore,
     label_stride_0,
     M, K, splits, v_tiles, m_tiles, v_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, SWAP: tl.constexpr,
-    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    w_desc, w_rest_desc, x_desc, x_rest_desc,
+    PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -3348,15 +3571,22 @@ def linear_cross_entropy_backward_t3_3_hopper_producer(
         k_first, k_end = kl.split_k_range(0, value_term, split, splits, BLOCK_K, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_K):
             w_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
-            hopper.tma_load(
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (w_desc, w_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                w_at + x_at
+                (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                w_at + x_at, w_parts + x_parts
             )
             step += 1
 
@@ -3369,20 +3599,40 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
     dloss_stride_0, saved_lse_stride_0, label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     t3_3_stride_0, t3_3_stride_1,
     M, K, v_slab_start, splits, v_tiles, m_tiles, v_slab_length, V,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr, M_LANES: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, EVEN_M: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_M: tl.constexpr,
+    M_LANES: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, UNROLL: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_Z_LOSS: tl.constexpr, HAS_SMOOTHING: tl.constexpr, T: tl.constexpr,
-    t3_3_desc, t3_3_rest_desc,
+    t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     t3_3_staging = hopper.allocate_staging((t3_3_desc, t3_3_rest_desc)[:PARTS]) if t3_3_desc is not None else ()
     turn = 0
@@ -3409,7 +3659,7 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                     m_start
                     + (
                         (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
-                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
                     )
                 )
                 m_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
@@ -3423,7 +3673,7 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let product = sum(k: x[m, k] * w[v, k])
-            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -3442,10 +3692,22 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                                     ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -3454,12 +3716,12 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                 product_acc = hopper.finished(product_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -3472,28 +3734,25 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                             m_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         m_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         m_out = first_column + m_out
-                        m_out_mask = (m_out < M) | EVEN_M
+                        m_out_mask = m_out < M
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + m_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                SWAP
-                            ),
+                            hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & m_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -3501,15 +3760,13 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                             m_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         label_2 = hopper.spread(
                             vectors_ahead[(subtile * PIECES + piece) * 3], 1, PIECE_LAYOUTS[subtile % PARTS]
                         )
-                        product = hopper.piece_of(
-                            product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
 
                         # let t = tanh(product / softcap)
                         t = libdevice.tanh(product / softcap)
@@ -3561,11 +3818,12 @@ def linear_cross_entropy_backward_t3_3_hopper_consumer(
                         )
                         m_moved = first_column + m_moved
                         v_moved_mask = v_moved < v_slab_length
-                        m_moved_mask = (m_moved < M) | EVEN_M
+                        m_moved_mask = m_moved < M
                         if t3_3_desc is not None:
-                            hopper.tma_store(
-                                (t3_3_desc, t3_3_rest_desc)[subtile % PARTS], (first_row, first_column), t3_3.to(T),
-                                t3_3_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), t3_3.to(T), t3_3_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             t3_3_ptrs = t3_3_ptr + v_moved * t3_3_stride_0 + m_moved * t3_3_stride_1
@@ -4033,29 +4291,35 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
     dx_total_stride_0, dx_total_stride_1, t3_3_stride_0, t3_3_stride_1,
     M, K, splits, m_tiles, k_tiles, v_slab_length,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr,
-    BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr,
-    REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, M_LANES: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
-    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr,
+    T3_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, M_LANES: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
+    REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
+    t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """For each slab of v in turn, with t3_3 and x_masked_3 in scratch from earlier launches, one warp group loads, and
     two multiply. Writes dx_total."""
     t3_3_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_V, T3_3_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_V, T3_3_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_V, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(t3_3_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_V, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t3_3_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer,
                 (
-                    ring, label_ptr, ignore, label_stride_0, M, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT,
-                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, SWAP, PARTS, MAIN, REST, T3_3_TRANSPOSED, W_TRANSPOSED,
-                    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc
+                    ring, t3_3_tiles, w_tiles, label_ptr, ignore, label_stride_0, M, splits, m_tiles, k_tiles,
+                    v_slab_length, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, SWAP, PARTS, MAIN, REST,
+                    REST_2, REST_3, T3_3_TRANSPOSED, W_TRANSPOSED, t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc,
+                    t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -4063,9 +4327,9 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
                 (
                     0, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
-                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    T3_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES,
+                    BLOCK_V, STACKED, UNROLL, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
             (
@@ -4073,9 +4337,9 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
                 (
                     1, ring, w_tiles, t3_3_tiles, label_ptr, partial_ptr, dx_total_ptr, ignore, label_stride_0,
                     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K,
-                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT,
-                    GROUP, BLOCK_M, BLOCK_K, M_LANES, BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    T3_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                    splits, m_tiles, k_tiles, v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS,
+                    REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, M_LANES,
+                    BLOCK_V, STACKED, UNROLL, W_TRANSPOSED, T3_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
         ],
@@ -4086,15 +4350,16 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper(
 
 @gluon.jit
 def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
-    ring,
+    ring, t3_3_tiles, w_tiles,
     label_ptr,
     ignore,
     label_stride_0,
     M, splits, m_tiles, k_tiles, v_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    t3_3_desc, t3_3_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -4115,16 +4380,23 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_producer(
             k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
             for k_tile in range(k_first, k_end, BLOCK_V):
                 t3_3_at = hopper.part_coordinates(
-                    (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], T3_3_TRANSPOSED
+                    (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS],
+                    T3_3_TRANSPOSED
                 )
                 w_at = hopper.part_coordinates(
-                    (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                    (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
                 )
-                hopper.tma_load(
+                t3_3_parts = hopper.parts_in_slot(
+                    ring, step, t3_3_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                )
+                w_parts = hopper.parts_in_slot(
+                    ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                )
+                hopper.load_parts(
                     ring, step,
-                    (t3_3_desc, t3_3_rest_desc)[:1 if not SWAP else PARTS]
-                    + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                    t3_3_at + w_at
+                    (t3_3_desc, t3_3_rest_desc, t3_3_rest_2_desc, t3_3_rest_3_desc)[:1 if not SWAP else PARTS]
+                    + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                    t3_3_at + w_at, t3_3_parts + w_parts
                 )
                 step += 1
 
@@ -4136,18 +4408,38 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
     ignore,
     label_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
     M, K, splits, m_tiles, k_tiles, v_slab_length,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr,
-    EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, M_LANES: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, T3_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr,
+    HAS_DX_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -4173,7 +4465,7 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                     hopper.take_turn(CONSUMER)
 
                 # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
-                total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+                total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
                 for COUNT in tl.static_range(UNROLL, 0, -1):
                     first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
                     for k_tile in range(first, end, COUNT * BLOCK_V):
@@ -4192,10 +4484,22 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                                         ring, number, t3_3_tiles, (HALF * STACKED + stack) * 64, T3_3_TRANSPOSED
                                     )
                                 if SWAP:
-                                    b = hopper.second_operands(ring, number, t3_3_tiles, T3_3_TRANSPOSED)
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, t3_3_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        T3_3_TRANSPOSED
+                                    )
                                 else:
-                                    b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                                 if stack == 0:
                                     hopper.release_if(ring, number - 1, k_tile + chunk > first)
                         step += COUNT
@@ -4204,12 +4508,12 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                     total_acc = hopper.finished(total_acc, SWAP)
                     hopper.release_if(ring, step - 1, end > first)
                 for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                    for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                         if SPLIT:
                             first_row = (
                                 m_start
                                 + (
-                                    subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                    STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                     else (HALF * STACKED + subtile // PARTS) * 64
                                 )
                             )
@@ -4222,29 +4526,26 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                                 k_start
                                 + (
                                     (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                    else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                    else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                                 )
                             )
                             k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                             k_out = first_column + k_out
-                            k_out_mask = (k_out < K) | EVEN_K
+                            k_out_mask = k_out < K
                             partial_ptrs = (
                                 partial_ptr + split * partial_stride_1 + m_out * partial_stride_2
                                 + k_out * partial_stride_3
                             )
                             tl.store(
                                 partial_ptrs,
-                                hopper.piece_of(
-                                    total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE,
-                                    SWAP
-                                ),
+                                hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                                 m_out_mask & k_out_mask
                             )
                         else:
                             first_row = (
                                 m_start
                                 + (
-                                    subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                    STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                     else (HALF * STACKED + subtile // PARTS) * 64
                                 )
                             )
@@ -4259,7 +4560,7 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                                 k_start
                                 + (
                                     (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                    else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                    else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                                 )
                             )
                             k_moved = hopper.lanes(
@@ -4267,11 +4568,9 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_consumer(
                                 hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                             )
                             k_moved = first_column + k_moved
-                            total = hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            )
+                            total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                             m_moved_mask = m_moved < M
-                            k_moved_mask = (k_moved < K) | EVEN_K
+                            k_moved_mask = k_moved < K
 
                             # dx[m, k] = sum(v: t3 * w[v, k]) if label[m] != ignore else 0.0
                             label = tl.load(label_ptr + kl.unfold(m_moved, label_stride_0), m_moved_mask, other=0)
@@ -4321,4 +4620,4 @@ def linear_cross_entropy_backward_slabs_v_matmuls_hopper_merge(
         tl.atomic_add(dx_total_ptrs, total, m_mask & k_mask & (label != ignore), sem="relaxed")
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="cdaca7981614")
+KERNEL = runtime.Kernel(linear_cross_entropy_backward, DESCRIPTION, digest="01816b437e7c")

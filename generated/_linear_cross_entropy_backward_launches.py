@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy_backward",
-    digest="cdaca7981614",
+    digest="01816b437e7c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="346f97493ed5",
+            digest="c5a1147d6c55",
             preferred=(
                 "M * V <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
@@ -135,6 +135,20 @@ DESCRIPTION = runtime.Description(
                         " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.v + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.v * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.v * tile.k * max(launch.bytes // 2, 1) >= 8192"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.v + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -200,7 +214,9 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32"
+                        "'tma' if gpu.tma and (tile.v > 32 or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256"
                         " or not (aligned.t3 and (stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0"
                         " or stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
                         " and stride2.t3 % (16 // bytes_of(T)) == 0) and operands.aligned.x"
@@ -219,8 +235,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.m * launch.tiles > gpu.sms or tile.v * tile.k >= 32768"
+                        " and split.m == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -243,9 +260,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -643,7 +662,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
@@ -663,7 +685,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -684,10 +707,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
-                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
-                        " else 4, launch1.steps + 1), 1)"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
+                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -945,7 +970,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.tma",
                     (
-                        "gpu.tma and (launch2.rows > 32 and launch2.height >= 64"
+                        "gpu.tma and (launch2.rows > 32 and launch2.height > 48"
                         " or not (aligned.t3 and (stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0) and operands.aligned.w"
@@ -1708,7 +1733,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="de1213210a31",
+            digest="4cbebf2644e1",
             applies=(
                 "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2) and bytes_of(T) == 2"
                 " and (1 if V > 1 else 0) == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
@@ -1729,7 +1754,8 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else folded2.x) % (16 // bytes_of(T)) == 0"
             ),
             preferred=(
-                "V > 64 and M * V <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and M * V <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
@@ -1765,7 +1791,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
@@ -1774,71 +1800,177 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -1846,7 +1978,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("no", "yes"), "'yes' if (tile.k if launch.swap else tile.v) == 64 else 'no'"),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1877,12 +2009,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -2273,7 +2405,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
@@ -2293,7 +2428,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -2314,10 +2450,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
-                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
-                        " else 4, launch1.steps + 1), 1)"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
+                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -2575,7 +2713,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.tma",
                     (
-                        "gpu.tma and (launch2.rows > 32 and launch2.height >= 64"
+                        "gpu.tma and (launch2.rows > 32 and launch2.height > 48"
                         " or not (aligned.t3 and (stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0) and operands.aligned.w"
@@ -2629,8 +2767,37 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                ("hopper.is_joined", "False"),
                 (
                     "hopper.is_eager",
                     (
@@ -2664,8 +2831,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -2698,8 +2869,21 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -2709,26 +2893,31 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
-                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
-                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -2738,7 +2927,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 1.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -2755,9 +2992,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
                 ("fitted.gemm_load", "0.337"),
@@ -2773,20 +3010,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M + V"),
                 ("invariance.is_requested", "False"),
             ),
@@ -2797,6 +3036,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 176)",
                 (
@@ -2806,16 +3046,19 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                    "((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) * bytes_of(T) >= 32"
                 ),
                 (
-                    "((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) * bytes_of(T) >= 32"
+                    "((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.v if launch.swap else tile.k) &"
+                    " -(tile.v if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 "(0 if not launch.swap else hopper.rest) == 0",
                 "(0 if launch.swap else hopper.rest) == 0",
@@ -3195,8 +3438,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -3215,8 +3458,11 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "config.pingpong == 'yes'",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
@@ -3231,10 +3477,10 @@ DESCRIPTION = runtime.Description(
                         ),
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -3268,6 +3514,36 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -3290,7 +3566,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_product",
-            digest="bfd438d9be15",
+            digest="ffde80c4a298",
             applies="M * V + (M * K if want_dw else 0) <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)",
             preferred=(
                 "not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
@@ -3370,7 +3646,8 @@ DESCRIPTION = runtime.Description(
                             " else stride2.w) == 1 else (cdiv(K, 16) * 16 if V > 1 else 0)"
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -3419,7 +3696,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -3438,16 +3715,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -3465,7 +3823,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.x_product_1"
                         " and (operands.stride1.x_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -3483,7 +3841,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -3496,13 +3854,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -3523,14 +3883,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -3551,14 +3913,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -3579,19 +3943,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -3607,19 +4041,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -3635,14 +4139,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -3819,14 +4325,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -3864,7 +4372,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -3882,35 +4390,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -4001,6 +4509,21 @@ DESCRIPTION = runtime.Description(
                         " launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))), 16, 32"
                         " // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t3 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, 32 if tile.v * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t3 == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))),"
+                            " 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -4066,9 +4589,12 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32 and launch.height >= 64"
-                        " or not (aligned.t3 and (stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0"
-                        " or stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.v > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.v == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.t3"
+                        " and (stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0 or stride1.t3 == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
                         " and stride2.t3 % (16 // bytes_of(T)) == 0)"
                         " and (not want_dw or aligned.x_masked"
                         " and (stride2.x_masked == 1 and M % 16 == 0"
@@ -4090,8 +4616,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.m * launch.tiles > gpu.sms or tile.v * tile.k >= 32768"
+                        " and split.m == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -4114,9 +4641,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -4171,17 +4700,17 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_2 +"
-                " (0.0 + (estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part17_2, estimate.part23_2,"
-                " (estimate.part24_2 * (estimate.part25_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_2) +"
-                " max(estimate.part24_2 * estimate.part25_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_2 + estimate.part23_2 + estimate.part26_2) if want_dw else 0.0) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_4 +"
+                " (0.0 + (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part17_4, estimate.part23_4,"
+                " (estimate.part24_4 * (estimate.part25_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_4) +"
+                " max(estimate.part24_4 * estimate.part25_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_4 + estimate.part23_4 + estimate.part26_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -4654,10 +5183,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.v_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.v_1)"
+                        " else tile.v_1) if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.v_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -4706,9 +5272,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -4745,9 +5318,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -4756,11 +5329,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -4769,7 +5343,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))) -"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -4778,10 +5400,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -4790,33 +5413,60 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))))"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(M * K * bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(M * K * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                         " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                         " and (stride2.x_masked if want_dw else 0) >= 0"
@@ -4824,128 +5474,128 @@ DESCRIPTION = runtime.Description(
                         " (16 // bytes_of(T))) else 1"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part1_2 - 1), tile.k_2)"),
-                ("estimate.part3_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("estimate.part2_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part1_4 - 1), tile.k_4)"),
+                ("estimate.part3_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_2)",
+                    "estimate.part6_4",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
-                        "max(1 if estimate.part1_2 > 1 else 0 if stride1.x == 1"
-                        " and (not want_dw or stride1.x_masked == 1) and K > 0 and K % 2 == 1 else estimate.part7_2"
-                        " if estimate.part7_2 < 16 else 1, 1)"
+                        "max(1 if estimate.part1_4 > 1 else 0 if stride1.x == 1"
+                        " and (not want_dw or stride1.x_masked == 1) and K > 0 and K % 2 == 1 else estimate.part7_4"
+                        " if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9_2", "min(estimate.part1_2, 16 // bytes_of(T))"),
+                ("estimate.part9_4", "min(estimate.part1_4, 16 // bytes_of(T))"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_2",
-                    "max(min(estimate.part10_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_2, tile.k_2)))",
-                ),
-                (
-                    "estimate.part13_2",
-                    (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part11_2))) *"
-                        " estimate.part12_2"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part11_4",
+                    "max(min(estimate.part10_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part11_4, tile.k_4)))",
+                ),
+                (
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_2) + (float(bytes_of(T)) / 4.0 if estimate.part10_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12_2, estimate.part13_2))) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part11_4))) *"
+                        " estimate.part12_4"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "min(min(estimate.part14_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_4) + (float(bytes_of(T)) / 4.0 if estimate.part10_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12_4, estimate.part13_4))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part15_4",
+                    "min(min(estimate.part14_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked) else 1.0)"
                         " if stride1.x_masked == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_2 - estimate.part15_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_4 - estimate.part15_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part17_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part16_2 / rate.clock"),
-                ("estimate.part18_2", "fitted.nest_peeled * float(estimate.part13_2) if estimate.part1_2 > 1 else 0.0"),
-                ("estimate.part19_2", "gcd(16, stride1.x_masked if want_dw else 0, M)"),
-                ("estimate.part20_2", "gcd(16, stride2.x_masked if want_dw else 0, K)"),
+                ("estimate.part17_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part16_4 / rate.clock"),
+                ("estimate.part18_4", "fitted.nest_peeled * float(estimate.part13_4) if estimate.part1_4 > 1 else 0.0"),
+                ("estimate.part19_4", "gcd(16, stride1.x_masked if want_dw else 0, M)"),
+                ("estimate.part20_4", "gcd(16, stride2.x_masked if want_dw else 0, K)"),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part19_2 < 16"
-                        " else estimate.part19_2, 16, 16 // bytes_of(T)) if stride2.x_masked == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part20_2 < 16"
-                        " else estimate.part20_2, 16, 16 // bytes_of(T)) if stride1.x_masked == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
+                        "max(min(min(estimate.part8_4 if estimate.part19_4 < 16"
+                        " else estimate.part19_4, 16, 16 // bytes_of(T)) if stride2.x_masked == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part20_4 < 16"
+                        " else estimate.part20_4, 16, 16 // bytes_of(T)) if stride1.x_masked == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_2 * 2 + estimate.part13_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part10_2)) + estimate.part18_2)"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part21_2)) +"
-                        " estimate.part18_2 + (0.0 if min(estimate.part21_2,"
-                        " cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == estimate.part11_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_2))) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part12_4 * 2 + estimate.part13_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_4))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part10_4)) + estimate.part18_4)"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part21_4)) +"
+                        " estimate.part18_4 + (0.0 if min(estimate.part21_4,"
+                        " cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) == estimate.part11_4"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_4))) / 1.0"
                         " if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_2",
+                    "estimate.part23_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part22_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -5261,7 +5911,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (aligned.t3 and (stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0) and operands.aligned.w"
@@ -5528,9 +6178,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or split.m == 1 and tile.k >= 64",
                 "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -5620,6 +6270,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -5634,20 +6289,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -5668,7 +6325,10 @@ DESCRIPTION = runtime.Description(
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
@@ -5700,11 +6360,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -6283,9 +6943,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1, launch.resident_hopper_1"
-                        " * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -6308,9 +6967,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.v_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -6324,13 +6989,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.v_1, V)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -6400,6 +7066,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned_hopper_1",
                             when=(
                                 "((tile.v_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
@@ -6462,6 +7186,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -6503,6 +7285,48 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3 % 16 == 0 and aligned.t3"
+                                " and stride1.t3 == 1 and V > 0 and describable(M, stride2.t3, bytes.t3)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t3", "stride1.t3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3 % 16 == 0 and aligned.t3"
+                                " and stride1.t3 == 1 and V > 0 and describable(M, stride2.t3, bytes.t3)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t3", "stride1.t3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -6527,36 +7351,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_tiled",
                     programs=(
-                        "tiles(M, tile.m_2) * tiles(K + ((16 // bytes_of(T)"
-                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512 and K > 0"
+                        "tiles(M, tile.m_4) * tiles(K + ((16 // bytes_of(T)"
+                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512 and K > 0"
                         " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                         " and (stride2.x_masked if want_dw else 0) >= 0"
                         " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T))) else 1) - 1), tile.k_2) if want_dw else 0"
+                        " (16 // bytes_of(T))) else 1) - 1), tile.k_4) if want_dw else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T))) else 1) - 1), tile.k_2)"
+                            " (16 // bytes_of(T))) else 1) - 1), tile.k_4)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "config.overlap_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "config.overlap_4",
+                        "tile.k_4",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -6565,9 +7389,9 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
+                        "divides(tile.k_4, K)",
                         (
-                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
@@ -6576,20 +7400,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -6599,20 +7423,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -6621,7 +7445,7 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0) < 16 else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -6979,7 +7803,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_hopper",
-            digest="78f4f986be93",
+            digest="efcf22f733d9",
             applies=(
                 "M * V + (M * K if want_dw else 0) <= 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -6994,7 +7818,8 @@ DESCRIPTION = runtime.Description(
                 " else stride1.x_masked, bytes.x_masked)"
             ),
             preferred=(
-                "V > 64 and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and not (M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
             knobs=(
@@ -7071,7 +7896,8 @@ DESCRIPTION = runtime.Description(
                             " else stride2.w) == 1 else (cdiv(K, 16) * 16 if V > 1 else 0)"
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else stride2.w, bytes.w) and M > 64 else 'product'"
+                            " else stride2.w, bytes.w) and M > 64"
+                            " and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -7120,7 +7946,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -7139,16 +7965,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -7166,7 +8073,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.x_product_1"
                         " and (operands.stride1.x_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -7184,7 +8091,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -7197,13 +8104,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -7224,14 +8133,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -7252,14 +8163,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -7280,19 +8193,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -7308,19 +8291,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -7336,14 +8389,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -7520,14 +8575,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -7565,7 +8622,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -7583,35 +8640,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -7650,91 +8707,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -7752,7 +8975,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -7783,12 +9006,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -7836,17 +9059,17 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_2 +"
-                " (0.0 + (estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part17_2, estimate.part23_2,"
-                " (estimate.part24_2 * (estimate.part25_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_2) +"
-                " max(estimate.part24_2 * estimate.part25_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_2 + estimate.part23_2 + estimate.part26_2) if want_dw else 0.0) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_4 +"
+                " (0.0 + (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part17_4, estimate.part23_4,"
+                " (estimate.part24_4 * (estimate.part25_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_4) +"
+                " max(estimate.part24_4 * estimate.part25_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_4 + estimate.part23_4 + estimate.part26_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -8319,10 +9542,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.v_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.v_1)"
+                        " else tile.v_1) if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.v_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -8371,9 +9631,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -8410,9 +9677,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -8421,11 +9688,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -8434,7 +9702,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))) -"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -8443,10 +9759,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -8455,33 +9772,60 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))))"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3 % 16 == 0 and aligned.t3 and stride1.t3 == 1 and V > 0"
+                        " and describable(M, stride2.t3, bytes.t3) or aligned.t3"
+                        " and (stride1.t3 == 1 and V % 16 == 0 and stride2.t3 % 16 == 0 or stride2.t3 == 1"
+                        " and M % 16 == 0 and stride1.t3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3 == 1 else 16 if stride2.t3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(M * K * bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(M * K * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                         " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                         " and (stride2.x_masked if want_dw else 0) >= 0"
@@ -8489,128 +9833,128 @@ DESCRIPTION = runtime.Description(
                         " (16 // bytes_of(T))) else 1"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part1_2 - 1), tile.k_2)"),
-                ("estimate.part3_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("estimate.part2_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part1_4 - 1), tile.k_4)"),
+                ("estimate.part3_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_2)",
+                    "estimate.part6_4",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
-                        "max(1 if estimate.part1_2 > 1 else 0 if stride1.x == 1"
-                        " and (not want_dw or stride1.x_masked == 1) and K > 0 and K % 2 == 1 else estimate.part7_2"
-                        " if estimate.part7_2 < 16 else 1, 1)"
+                        "max(1 if estimate.part1_4 > 1 else 0 if stride1.x == 1"
+                        " and (not want_dw or stride1.x_masked == 1) and K > 0 and K % 2 == 1 else estimate.part7_4"
+                        " if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9_2", "min(estimate.part1_2, 16 // bytes_of(T))"),
+                ("estimate.part9_4", "min(estimate.part1_4, 16 // bytes_of(T))"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_2",
-                    "max(min(estimate.part10_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_2, tile.k_2)))",
-                ),
-                (
-                    "estimate.part13_2",
-                    (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part11_2))) *"
-                        " estimate.part12_2"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part11_4",
+                    "max(min(estimate.part10_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part11_4, tile.k_4)))",
+                ),
+                (
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_2) + (float(bytes_of(T)) / 4.0 if estimate.part10_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12_2, estimate.part13_2))) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part11_4))) *"
+                        " estimate.part12_4"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "min(min(estimate.part14_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_4) + (float(bytes_of(T)) / 4.0 if estimate.part10_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12_4, estimate.part13_4))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part15_4",
+                    "min(min(estimate.part14_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked) else 1.0)"
                         " if stride1.x_masked == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_2 - estimate.part15_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_4 - estimate.part15_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part17_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part16_2 / rate.clock"),
-                ("estimate.part18_2", "fitted.nest_peeled * float(estimate.part13_2) if estimate.part1_2 > 1 else 0.0"),
-                ("estimate.part19_2", "gcd(16, stride1.x_masked if want_dw else 0, M)"),
-                ("estimate.part20_2", "gcd(16, stride2.x_masked if want_dw else 0, K)"),
+                ("estimate.part17_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part16_4 / rate.clock"),
+                ("estimate.part18_4", "fitted.nest_peeled * float(estimate.part13_4) if estimate.part1_4 > 1 else 0.0"),
+                ("estimate.part19_4", "gcd(16, stride1.x_masked if want_dw else 0, M)"),
+                ("estimate.part20_4", "gcd(16, stride2.x_masked if want_dw else 0, K)"),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part19_2 < 16"
-                        " else estimate.part19_2, 16, 16 // bytes_of(T)) if stride2.x_masked == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part20_2 < 16"
-                        " else estimate.part20_2, 16, 16 // bytes_of(T)) if stride1.x_masked == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
+                        "max(min(min(estimate.part8_4 if estimate.part19_4 < 16"
+                        " else estimate.part19_4, 16, 16 // bytes_of(T)) if stride2.x_masked == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part20_4 < 16"
+                        " else estimate.part20_4, 16, 16 // bytes_of(T)) if stride1.x_masked == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_2 * 2 + estimate.part13_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part10_2)) + estimate.part18_2)"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part21_2)) +"
-                        " estimate.part18_2 + (0.0 if min(estimate.part21_2,"
-                        " cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == estimate.part11_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_2))) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part12_4 * 2 + estimate.part13_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_4))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part10_4)) + estimate.part18_4)"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part21_4)) +"
+                        " estimate.part18_4 + (0.0 if min(estimate.part21_4,"
+                        " cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) == estimate.part11_4"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_4))) / 1.0"
                         " if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_2",
+                    "estimate.part23_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part22_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8926,7 +10270,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (aligned.t3 and (stride1.t3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3 == 1 and M % 16 == 0 and stride1.t3 % 16 == 0) and operands.aligned.w"
@@ -8980,8 +10324,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t3 == 1 or not launch.swap and gpu.tma"
+                        " and want_dw and stride1.x_masked == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -9015,8 +10396,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -9049,8 +10434,21 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -9060,26 +10458,31 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
-                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
-                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
@@ -9089,7 +10492,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -9107,6 +10558,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -9116,18 +10568,19 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t3 == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t3 == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and want_dw"
-                    " and stride1.x_masked == 1 else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and want_dw and stride1.x_masked == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.v if launch.swap else tile.k) &"
+                    " -(tile.v if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -9142,9 +10595,9 @@ DESCRIPTION = runtime.Description(
                     " and describable(M if stride1.x_masked == 1 else K, stride2.x_masked"
                     " if stride1.x_masked == 1 else stride1.x_masked, bytes.x_masked)"
                 ),
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -9234,6 +10687,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -9248,20 +10706,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -9282,7 +10742,10 @@ DESCRIPTION = runtime.Description(
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
@@ -9302,11 +10765,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -9885,9 +11348,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1, launch.resident_hopper_1"
-                        " * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(M, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -9910,9 +11372,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.v_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -9926,13 +11394,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.v_1, V)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -10002,6 +11471,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned_hopper_1",
                             when=(
                                 "((tile.v_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
@@ -10064,6 +11591,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -10105,6 +11690,48 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3 % 16 == 0 and aligned.t3"
+                                " and stride1.t3 == 1 and V > 0 and describable(M, stride2.t3, bytes.t3)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t3", "stride1.t3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3 % 16 == 0 and aligned.t3"
+                                " and stride1.t3 == 1 and V > 0 and describable(M, stride2.t3, bytes.t3)"
+                            ),
+                            shape=("M", "V"),
+                            strides=("stride2.t3", "stride1.t3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -10129,36 +11756,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_tiled",
                     programs=(
-                        "tiles(M, tile.m_2) * tiles(K + ((16 // bytes_of(T)"
-                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512 and K > 0"
+                        "tiles(M, tile.m_4) * tiles(K + ((16 // bytes_of(T)"
+                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512 and K > 0"
                         " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                         " and (stride2.x_masked if want_dw else 0) >= 0"
                         " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T))) else 1) - 1), tile.k_2) if want_dw else 0"
+                        " (16 // bytes_of(T))) else 1) - 1), tile.k_4) if want_dw else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T))) else 1) - 1), tile.k_2)"
+                            " (16 // bytes_of(T))) else 1) - 1), tile.k_4)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "config.overlap_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "config.overlap_4",
+                        "tile.k_4",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -10167,9 +11794,9 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
+                        "divides(tile.k_4, K)",
                         (
-                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
@@ -10178,20 +11805,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -10201,20 +11828,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked == 1 and aligned.x_masked > 0"
                             " and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked == 1"
                             " and aligned.x_masked > 0 and (stride2.x_masked if want_dw else 0) >= 0"
                             " and (stride2.x_masked if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -10223,7 +11850,7 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked if want_dw else 0) < 16 else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -10373,8 +12000,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_staged_matmuls_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -10393,9 +12020,12 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.t3 == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and want_dw and stride1.x_masked == 1",
                         "config.pingpong == 'yes'",
@@ -10408,10 +12038,10 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and stride1.t3 == 1) and K % 8 == 0",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -10450,6 +12080,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "t3",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.t3 == 1 else V", "V if stride1.t3 == 1 else M"),
+                            strides=(
+                                "stride2.t3 if stride1.t3 == 1 else stride1.t3",
+                                "stride1.t3 if stride1.t3 == 1 else stride2.t3",
+                            ),
+                            block=(
+                                "tile.m if stride1.t3 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t3 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.t3 == 1 else V", "V if stride1.t3 == 1 else M"),
+                            strides=(
+                                "stride2.t3 if stride1.t3 == 1 else stride1.t3",
+                                "stride1.t3 if stride1.t3 == 1 else stride2.t3",
+                            ),
+                            block=(
+                                "tile.m if stride1.t3 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t3 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "x_masked",
                             when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
                             shape=("M if stride1.x_masked == 1 else K", "K if stride1.x_masked == 1 else M"),
@@ -10484,6 +12142,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_masked",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.x_masked == 1 else K", "K if stride1.x_masked == 1 else M"),
+                            strides=(
+                                "stride2.x_masked if stride1.x_masked == 1 else stride1.x_masked",
+                                "stride1.x_masked if stride1.x_masked == 1 else stride2.x_masked",
+                            ),
+                            block=(
+                                "tile.m if stride1.x_masked == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride1.x_masked == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_masked",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.x_masked == 1 else K", "K if stride1.x_masked == 1 else M"),
+                            strides=(
+                                "stride2.x_masked if stride1.x_masked == 1 else stride1.x_masked",
+                                "stride1.x_masked if stride1.x_masked == 1 else stride2.x_masked",
+                            ),
+                            block=(
+                                "tile.m if stride1.x_masked == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride1.x_masked == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dw",
                             when=(
                                 "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and want_dw"
@@ -10513,6 +12199,36 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -10535,7 +12251,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_product",
-            digest="7a91a094b6d3",
+            digest="acd3ee50c4a5",
             applies=(
                 "m_slab_length * V + (m_slab_length * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
@@ -10549,28 +12265,28 @@ DESCRIPTION = runtime.Description(
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                         " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                     ),
@@ -10726,7 +12442,8 @@ DESCRIPTION = runtime.Description(
                             " else stride2.w) == 1 else (cdiv(K, 16) * 16 if V > 1 else 0)"
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else stride2.w, bytes.w) and m_slab_length > 64 else 'product'"
+                            " else stride2.w, bytes.w) and m_slab_length > 64"
+                            " and not (K * bytes_of(T) <= 512 and m_slab_length * V <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -10778,7 +12495,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -10797,16 +12514,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -10824,7 +12622,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.x_product_1"
                         " and (operands.stride1.x_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -10843,7 +12641,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -10856,13 +12654,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -10883,14 +12683,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -10911,14 +12713,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -10939,19 +12743,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -10967,19 +12841,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -10995,14 +12939,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -11179,14 +13125,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -11224,7 +13172,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -11243,42 +13191,42 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(m_slab_length * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(m_slab_length, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(m_slab_length, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
                     alternatives=(
-                        "fit(32, launch.elements_2 // 1024)",
+                        "fit(32, launch.elements_4 // 1024)",
                         (
-                            "fit(32, launch.elements_2 // 2048) if launch.elements_2 >= 8192"
-                            " else fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))"
+                            "fit(32, launch.elements_4 // 2048) if launch.elements_4 >= 8192"
+                            " else fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(m_slab_length, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 *"
-                        " gpu.sms and cdiv(m_slab_length, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768"
+                        "('late' if cdiv(m_slab_length, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 *"
+                        " gpu.sms and cdiv(m_slab_length, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768"
                         " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -11369,6 +13317,22 @@ DESCRIPTION = runtime.Description(
                         " // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))), 16,"
                         " 32 // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t3_2 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, 32 if tile.v * tile.k >= 8192 else 64)"
+                            " if launch.is_narrow else (128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t3_2 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.v + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -11434,10 +13398,13 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32 and launch.height >= 64"
-                        " or not (aligned.t3_2 and (stride2.t3_2 == 1 and m_slab_length % 16 == 0"
-                        " and stride1.t3_2 % 16 == 0 or stride1.t3_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and V % (16 // bytes_of(T)) == 0 and stride2.t3_2 % (16 // bytes_of(T)) == 0)"
+                        "'tma' if gpu.tma and (tile.v > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.v == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.t3_2"
+                        " and (stride2.t3_2 == 1 and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0"
+                        " or stride1.t3_2 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t3_2 % (16 // bytes_of(T)) == 0)"
                         " and (not want_dw or aligned.x_masked_2"
                         " and (stride2.x_masked_2 == 1 and m_slab_length % 16 == 0"
                         " and (stride1.x_masked_2 if want_dw else 0) % 16 == 0 or stride1.x_masked_2 == 1"
@@ -11474,9 +13441,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -11556,18 +13525,18 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_2 +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_4 +"
                 " float(min(m_slab_length * K, M * K) * bytes_of(T)) +"
-                " (0.0 + (estimate.part1_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part1_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part16_2, estimate.part21_2,"
-                " (estimate.part22_2 * (estimate.part23_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_2) +"
-                " max(estimate.part22_2 * estimate.part23_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_2 + estimate.part21_2 + estimate.part24_2) if want_dw else 0.0) +"
+                " (0.0 + (estimate.part1_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part1_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part16_4, estimate.part21_4,"
+                " (estimate.part22_4 * (estimate.part23_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part20_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part15_4) +"
+                " max(estimate.part22_4 * estimate.part23_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24_4) + fitted.nest_not_overlapped *"
+                " (estimate.part16_4 + estimate.part21_4 + estimate.part24_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -12327,10 +14296,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.v_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.v_1)"
+                        " else tile.v_1) if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.v_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -12379,9 +14385,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -12418,9 +14431,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -12429,11 +14442,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -12442,7 +14456,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))) -"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -12451,10 +14513,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -12463,151 +14526,178 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))))"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(min(m_slab_length, M) * 8)"),
-                ("estimate.part1_2", "float(m_slab_length * K * bytes_of(T))"),
-                ("estimate.part2_2", "tiles(m_slab_length, tile.m_2) * tiles(K, tile.k_2)"),
-                ("estimate.part3_2", "float(max(m_slab_length, 1)) / float(cdiv(max(m_slab_length, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(min(m_slab_length, M) * 8)"),
+                ("estimate.part1_4", "float(m_slab_length * K * bytes_of(T))"),
+                ("estimate.part2_4", "tiles(m_slab_length, tile.m_4) * tiles(K, tile.k_4)"),
+                ("estimate.part3_4", "float(max(m_slab_length, 1)) / float(cdiv(max(m_slab_length, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
+                    "estimate.part6_4",
                     (
                         "min(min(1 if gcd(16, m_slab_length) < 16"
                         " else gcd(16, m_slab_length), gcd(16, m_slab_start), 2) if folded1.label == 1"
-                        " else 1, tile.m_2)"
+                        " else 1, tile.m_4)"
                     ),
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
                         "max(0 if stride1.x == 1 and (not want_dw or stride1.x_masked_2 == 1) and K > 0"
-                        " and K % 2 == 1 else estimate.part7_2 if estimate.part7_2 < 16 else 1, 1)"
+                        " and K % 2 == 1 else estimate.part7_4 if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part9_2",
+                    "estimate.part9_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, m_slab_length) < 16"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, m_slab_length) < 16"
                         " else gcd(16, stride1.x, m_slab_length), gcd(16, m_slab_start), 16 // bytes_of(T))"
-                        " if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2))"
+                        " if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4))"
                     ),
                 ),
                 (
-                    "estimate.part10_2",
-                    "max(min(estimate.part9_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    "estimate.part10_4",
+                    "max(min(estimate.part9_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
                 ),
                 (
-                    "estimate.part11_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_2, tile.k_2)))",
+                    "estimate.part11_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part10_4, tile.k_4)))",
                 ),
                 (
-                    "estimate.part12_2",
+                    "estimate.part12_4",
                     (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part10_2))) *"
-                        " estimate.part11_2"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part10_4))) *"
+                        " estimate.part11_4"
                     ),
                 ),
                 (
-                    "estimate.part13_2",
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_2) + (float(bytes_of(T)) / 4.0 if estimate.part9_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part11_2, estimate.part12_2))) + 1.0"
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_4) + (float(bytes_of(T)) / 4.0 if estimate.part9_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part11_4, estimate.part12_4))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
-                    "min(min(estimate.part13_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    "min(min(estimate.part13_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part15_2",
+                    "estimate.part15_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if estimate.part0_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if estimate.part0_4 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked_2 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked_2) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked_2 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked_2) else 1.0)"
                         " if stride1.x_masked_2 == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_2 - estimate.part14_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part13_4 - estimate.part14_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part15_2 / rate.clock"),
-                ("estimate.part17_2", "gcd(16, stride1.x_masked_2 if want_dw else 0, m_slab_length)"),
-                ("estimate.part18_2", "gcd(16, stride2.x_masked_2 if want_dw else 0, K)"),
+                ("estimate.part16_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part15_4 / rate.clock"),
+                ("estimate.part17_4", "gcd(16, stride1.x_masked_2 if want_dw else 0, m_slab_length)"),
+                ("estimate.part18_4", "gcd(16, stride2.x_masked_2 if want_dw else 0, K)"),
                 (
-                    "estimate.part19_2",
+                    "estimate.part19_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part17_2 < 16"
-                        " else estimate.part17_2, 16, 16 // bytes_of(T)) if stride2.x_masked_2 == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part18_2 < 16"
-                        " else estimate.part18_2, 16, 16 // bytes_of(T)) if stride1.x_masked_2 == 1 else 1, tile.k_2))"
+                        "max(min(min(estimate.part8_4 if estimate.part17_4 < 16"
+                        " else estimate.part17_4, 16, 16 // bytes_of(T)) if stride2.x_masked_2 == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part18_4 < 16"
+                        " else estimate.part18_4, 16, 16 // bytes_of(T)) if stride1.x_masked_2 == 1 else 1, tile.k_4))"
                     ),
                 ),
                 (
-                    "estimate.part20_2",
+                    "estimate.part20_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11_2 * 3 + estimate.part12_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_2))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part9_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part19_2)) +"
-                        " (0.0 if min(estimate.part19_2, cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part10_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_2))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part11_4 * 3 + estimate.part12_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_4))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part9_4)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part19_4)) +"
+                        " (0.0 if min(estimate.part19_4, cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part10_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12_4))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part20_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part20_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part14_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("aligned.dw_total", "True"),
                 ("bytes.dw_total", "4"),
@@ -12908,7 +14998,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (aligned.t3_2 and (stride1.t3_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3_2 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3_2 == 1 and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
@@ -13194,9 +15284,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or split.m == 1 and tile.k >= 64",
                 "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -13292,6 +15382,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -13306,20 +15401,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -13342,7 +15439,10 @@ DESCRIPTION = runtime.Description(
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
@@ -13381,11 +15481,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(m_slab_length)",
-                "min(64, next_power_of_2(K) * next_power_of_2(m_slab_length)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(m_slab_length)",
+                "min(64, next_power_of_2(K) * next_power_of_2(m_slab_length)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -13995,9 +16095,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_2_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -14021,9 +16120,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.v_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -14037,13 +16142,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.v_1, V)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -14113,6 +16219,64 @@ DESCRIPTION = runtime.Description(
                             offset="m_slab_start * operands.folded2.x_hopper_1",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="m_slab_start * operands.folded2.x_hopper_1",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="m_slab_start * operands.folded2.x_hopper_1",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned_hopper_1",
                             when=(
                                 "((tile.v_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
@@ -14175,6 +16339,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3_2",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -14216,6 +16438,50 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3_2",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3_2 % 16 == 0 and aligned.t3_2"
+                                " and stride1.t3_2 == 1 and V > 0"
+                                " and describable(m_slab_length, stride2.t3_2, bytes.t3_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t3_2", "stride1.t3_2"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_2",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3_2 % 16 == 0 and aligned.t3_2"
+                                " and stride1.t3_2 == 1 and V > 0"
+                                " and describable(m_slab_length, stride2.t3_2, bytes.t3_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t3_2", "stride1.t3_2"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -14240,26 +16506,26 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_2_tiled",
-                    programs="tiles(m_slab_length, tile.m_2) * tiles(K, tile.k_2) if want_dw else 0",
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    programs="tiles(m_slab_length, tile.m_4) * tiles(K, tile.k_4) if want_dw else 0",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked_2"),
                     scalars=("ignore",),
                     values=(
-                        "tiles(K, tile.k_2)",
+                        "tiles(K, tile.k_4)",
                         "K",
                         "m_slab_start",
                         "m_slab_length",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "tile.k_4",
                         (
                             "0 if stride1.x == 1 and (not want_dw or stride1.x_masked_2 == 1) and K > 0"
                             " and K % 2 == 1 else gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
-                        "config.overlap_2",
+                        "divides(tile.k_4, K)",
+                        "config.overlap_4",
                         "want_dw",
                         (
                             "0 if (not want_dw or stride1.x_masked_2 == 1) and K > 0 and K % 2 == 1"
@@ -14267,7 +16533,7 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.x_masked_2 if want_dw else 0) < 16 else 1"
                         ),
                         "dtype(T)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -14774,7 +17040,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_hopper",
-            digest="2186157ee748",
+            digest="c36a1f2e3c73",
             applies=(
                 "m_slab_length * V + (m_slab_length * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144) and gpu.capability == 90 and want_dw"
@@ -14792,60 +17058,60 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "(M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
-                " and M >= 512) and V > 64"
+                " and M >= 512) and V > 64 and not (m_slab_length * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
             ),
             knobs=(
                 runtime.Knob(
-                    "variant_3",
+                    "variant_5",
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                         " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                     ),
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "tile.v_k_3",
+                    "tile.v_k_5",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V * K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) if config.variant_3 == 'flat' else 1",
-                    group="_3",
+                    "fit(V * K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) if config.variant_5 == 'flat' else 1",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "cache_3",
+                    "cache_5",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(V * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "tile.k_3",
+                    "tile.k_5",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_3 == 'flat' else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms))))",
+                    "1 if config.variant_5 == 'flat' else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms))))",
                     alternatives=(
                         (
-                            "1 if config.variant_3 == 'flat'"
+                            "1 if config.variant_5 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64)"
                             " if stride1.dw_total > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
@@ -14853,7 +17119,7 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
                         ),
                         (
-                            "1 if config.variant_3 == 'flat'"
+                            "1 if config.variant_5 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
@@ -14861,39 +17127,39 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "tile.v_3",
+                    "tile.v_5",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_3 == 'flat' else"
-                        " fit(V, min(gpu.tile, max(512, V * K // (2 * gpu.sms))) // tile.k_3)"
+                        "1 if config.variant_5 == 'flat' else"
+                        " fit(V, min(gpu.tile, max(512, V * K // (2 * gpu.sms))) // tile.k_5)"
                     ),
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "warps_3",
+                    "warps_5",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(16, max(launch.elements_flat_3 // 512, min(launch.elements_flat_3 // 128, 4)))"
-                        " if config.variant_3 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_3 // 512, min(launch.elements_tiled_3 // 128, 4)))"
+                        "fit(16, max(launch.elements_flat_5 // 512, min(launch.elements_flat_5 // 128, 4)))"
+                        " if config.variant_5 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_5 // 512, min(launch.elements_tiled_5 // 128, 4)))"
                     ),
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "overlap_3",
+                    "overlap_5",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "(('late' if cdiv(V * K, tile.v_k_3) * tile.v_k_3 > 16384 * gpu.sms"
-                        " and cdiv(V * K, tile.v_k_3) * tile.v_k_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_3 == 'flat'"
-                        " else ('late' if cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 > 16384 *"
-                        " gpu.sms and cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 <= 32768 * gpu.sms"
+                        "(('late' if cdiv(V * K, tile.v_k_5) * tile.v_k_5 > 16384 * gpu.sms"
+                        " and cdiv(V * K, tile.v_k_5) * tile.v_k_5 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_5 == 'flat'"
+                        " else ('late' if cdiv(V, tile.v_5) * cdiv(K, tile.k_5) * tile.v_5 * tile.k_5 > 16384 *"
+                        " gpu.sms and cdiv(V, tile.v_5) * cdiv(K, tile.k_5) * tile.v_5 * tile.k_5 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_3",
+                    group="_5",
                 ),
                 runtime.Knob(
                     "variant_1",
@@ -14977,7 +17243,8 @@ DESCRIPTION = runtime.Description(
                             " else stride2.w) == 1 else (cdiv(K, 16) * 16 if V > 1 else 0)"
                             " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
                             " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
-                            " else stride2.w, bytes.w) and m_slab_length > 64 else 'product'"
+                            " else stride2.w, bytes.w) and m_slab_length > 64"
+                            " and not (K * bytes_of(T) <= 512 and m_slab_length * V <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -15029,7 +17296,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -15048,16 +17315,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -15075,7 +17423,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.m_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.x_product_1"
                         " and (operands.stride1.x_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -15094,7 +17442,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -15107,13 +17455,15 @@ DESCRIPTION = runtime.Description(
                         " tile.m_1, 256 if tile.m_1 > 32 else 64)), 128 if tile.m_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                        " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                        " else min(128, 128 if tile.m_1 > 128"
+                        " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -15134,14 +17484,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(256, 128 if tile.m_1 > 128"
+                            " else min(256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15162,14 +17514,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(192, 128 if tile.m_1 > 128"
+                            " else min(192, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15190,19 +17544,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(160, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -15218,19 +17642,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(144, 128 if tile.m_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.m_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.m_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -15246,14 +17740,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.m_1, 256 if tile.m_1 > 32 else 64)), 128"
                             " if tile.m_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64"
+                            " and tile.m_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.m_1 == 128 or tile.m_1 == 256)"
-                            " else min(128, 128 if tile.m_1 > 128"
+                            " else min(128, 128 if tile.m_1 > 128 or tile.m_1 > 64 and tile.m_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -15430,14 +17926,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -15475,7 +17973,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -15494,42 +17992,42 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(m_slab_length * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(m_slab_length, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(m_slab_length, min(gpu.tile, max(512, m_slab_length * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
                     alternatives=(
-                        "fit(32, launch.elements_2 // 1024)",
+                        "fit(32, launch.elements_4 // 1024)",
                         (
-                            "fit(32, launch.elements_2 // 2048) if launch.elements_2 >= 8192"
-                            " else fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))"
+                            "fit(32, launch.elements_4 // 2048) if launch.elements_4 >= 8192"
+                            " else fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(m_slab_length, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 *"
-                        " gpu.sms and cdiv(m_slab_length, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768"
+                        "('late' if cdiv(m_slab_length, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 *"
+                        " gpu.sms and cdiv(m_slab_length, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768"
                         " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -15569,91 +18067,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -15671,7 +18335,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -15702,12 +18366,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -15719,31 +18383,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_5)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_flat_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_flat_3, 1.0),"
+                " (estimate.part0_flat_5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_5 == 'bypass' else 1.0) / max(estimate.part0_flat_5, 1.0),"
                 " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
-                " estimate.part12_flat_3, estimate.part16_flat_3,"
-                " (estimate.part17_flat_3 * (estimate.part18_flat_3 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part15_flat_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_3) +"
-                " max(estimate.part17_flat_3 * estimate.part18_flat_3 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part19_flat_3) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_3 + estimate.part16_flat_3 + estimate.part19_flat_3) if want_dw else 0.0)"
-                " if config.variant_3 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " estimate.part12_flat_5, estimate.part16_flat_5,"
+                " (estimate.part17_flat_5 * (estimate.part18_flat_5 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_5 *"
+                " max(float(config.warps_5) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_5) +"
+                " max(estimate.part17_flat_5 * estimate.part18_flat_5 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_5) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_5 + estimate.part16_flat_5 + estimate.part19_flat_5) if want_dw else 0.0)"
+                " if config.variant_5 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_5)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_tiled_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_tiled_3, 1.0),"
+                " (estimate.part0_tiled_5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_5 == 'bypass' else 1.0) / max(estimate.part0_tiled_5, 1.0),"
                 " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
-                " estimate.part17_tiled_3, estimate.part23_tiled_3,"
-                " (estimate.part24_tiled_3 * (estimate.part25_tiled_3 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_tiled_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_3) +"
-                " max(estimate.part24_tiled_3 * estimate.part25_tiled_3 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_tiled_3) + fitted.nest_not_overlapped *"
-                " (estimate.part17_tiled_3 + estimate.part23_tiled_3 + estimate.part26_tiled_3) if want_dw else 0.0))"
+                " estimate.part17_tiled_5, estimate.part23_tiled_5,"
+                " (estimate.part24_tiled_5 * (estimate.part25_tiled_5 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_tiled_5 *"
+                " max(float(config.warps_5) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_5) +"
+                " max(estimate.part24_tiled_5 * estimate.part25_tiled_5 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26_tiled_5) + fitted.nest_not_overlapped *"
+                " (estimate.part17_tiled_5 + estimate.part23_tiled_5 + estimate.part26_tiled_5) if want_dw else 0.0))"
                 " + float(slab.count) * ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " float(M * K) * float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -15780,18 +18444,18 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_2 +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_4 +"
                 " float(min(m_slab_length * K, M * K) * bytes_of(T)) +"
-                " (0.0 + (estimate.part1_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part1_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part16_2, estimate.part21_2,"
-                " (estimate.part22_2 * (estimate.part23_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part15_2) +"
-                " max(estimate.part22_2 * estimate.part23_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24_2) + fitted.nest_not_overlapped *"
-                " (estimate.part16_2 + estimate.part21_2 + estimate.part24_2) if want_dw else 0.0) +"
+                " (0.0 + (estimate.part1_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part1_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part16_4, estimate.part21_4,"
+                " (estimate.part22_4 * (estimate.part23_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part20_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part15_4) +"
+                " max(estimate.part22_4 * estimate.part23_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24_4) + fitted.nest_not_overlapped *"
+                " (estimate.part16_4 + estimate.part21_4 + estimate.part24_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -15817,119 +18481,119 @@ DESCRIPTION = runtime.Description(
             ),
             slabs="slab.count",
             terms=(
-                ("launch.elements_flat_3", "tile.v_k_3"),
-                ("estimate.part0_flat_3", "float(V * K * 4)"),
-                ("estimate.part1_flat_3", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_flat_5", "tile.v_k_5"),
+                ("estimate.part0_flat_5", "float(V * K * 4)"),
+                ("estimate.part1_flat_5", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_flat_3",
+                    "estimate.part2_flat_5",
                     (
-                        "estimate.part1_flat_3 if want_dw and gcd(16, V * K) < estimate.part1_flat_3"
-                        " and tile.v_k_3 >= 512 and V * K > 0"
+                        "estimate.part1_flat_5 if want_dw and gcd(16, V * K) < estimate.part1_flat_5"
+                        " and tile.v_k_5 >= 512 and V * K > 0"
                         " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
                     ),
                 ),
-                ("estimate.part3_flat_3", "tiles(V * K + (estimate.part2_flat_3 - 1), tile.v_k_3)"),
-                ("estimate.part4_flat_3", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_3))"),
+                ("estimate.part3_flat_5", "tiles(V * K + (estimate.part2_flat_5 - 1), tile.v_k_5)"),
+                ("estimate.part4_flat_5", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_5))"),
                 (
-                    "estimate.part5_flat_3",
+                    "estimate.part5_flat_5",
                     (
-                        "min(max(1 if estimate.part2_flat_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        "min(max(1 if estimate.part2_flat_5 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
                         " and (not want_dw or stride1.dw == 1) and V * K > 0 and V * K % 2 == 1"
                         " else gcd(16, V * K), 1) if gcd(16, V * K) < 16 else gcd(16, V * K), 16)"
                     ),
                 ),
                 (
-                    "estimate.part6_flat_3",
+                    "estimate.part6_flat_5",
                     (
-                        "max(min(min(estimate.part5_flat_3, 4) if stride1.dw_total == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 4))"
+                        "max(min(min(estimate.part5_flat_5, 4) if stride1.dw_total == 1 else 1, tile.v_k_5),"
+                        " min(estimate.part2_flat_5, 4))"
                     ),
                 ),
                 (
-                    "estimate.part7_flat_3",
+                    "estimate.part7_flat_5",
                     (
-                        "max(min(estimate.part6_flat_3 if want_dw"
-                        " else 0, tile.v_k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part6_flat_5 if want_dw"
+                        " else 0, tile.v_k_5 // (config.warps_5 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part8_flat_3",
-                    "cdiv(tile.v_k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.v_k_3, estimate.part7_flat_3)))",
+                    "estimate.part8_flat_5",
+                    "cdiv(tile.v_k_5, min(config.warps_5 * gpu.warp_size, cdiv(tile.v_k_5, estimate.part7_flat_5)))",
                 ),
                 (
-                    "estimate.part9_flat_3",
+                    "estimate.part9_flat_5",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part8_flat_3)) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_5 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_5) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_5)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part10_flat_3",
-                    "min(min(estimate.part9_flat_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                    "estimate.part10_flat_5",
+                    "min(min(estimate.part9_flat_5, 255.0), rate.registers / float(config.warps_5 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part11_flat_3",
+                    "estimate.part11_flat_5",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_3 if stride1.dw_total == 1"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_5 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_5 if stride1.dw_total == 1"
                         " else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_flat_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_3 if stride1.dw == 1 else 1.0)"
+                        " (1.0 * estimate.part4_flat_5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_5 if stride1.dw == 1 else 1.0)"
                         " * float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_3 - estimate.part10_flat_3) * float(config.warps_3 * gpu.warp_size) *"
+                        " ((estimate.part9_flat_5 - estimate.part10_flat_5) * float(config.warps_5 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part12_flat_3",
-                    "float(cdiv(estimate.part3_flat_3, gpu.sms)) * estimate.part11_flat_3 / rate.clock",
+                    "estimate.part12_flat_5",
+                    "float(cdiv(estimate.part3_flat_5, gpu.sms)) * estimate.part11_flat_5 / rate.clock",
                 ),
                 (
-                    "estimate.part13_flat_3",
-                    "fitted.nest_peeled * float(estimate.part8_flat_3) if estimate.part2_flat_3 > 1 else 0.0",
+                    "estimate.part13_flat_5",
+                    "fitted.nest_peeled * float(estimate.part8_flat_5) if estimate.part2_flat_5 > 1 else 0.0",
                 ),
                 (
-                    "estimate.part14_flat_3",
+                    "estimate.part14_flat_5",
                     (
-                        "max(min(min(estimate.part5_flat_3, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part5_flat_5, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_5),"
+                        " min(estimate.part2_flat_5, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part15_flat_3",
+                    "estimate.part15_flat_5",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part6_flat_3)) +"
-                        " estimate.part13_flat_3) / 1.0 if want_dw else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part14_flat_3)) +"
-                        " estimate.part13_flat_3 + (0.0 if"
-                        " min(estimate.part14_flat_3, cdiv(tile.v_k_3, config.warps_3 * gpu.warp_size)) =="
-                        " estimate.part7_flat_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part8_flat_5) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part8_flat_5, estimate.part6_flat_5)) +"
+                        " estimate.part13_flat_5) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_5, estimate.part14_flat_5)) +"
+                        " estimate.part13_flat_5 + (0.0 if"
+                        " min(estimate.part14_flat_5, cdiv(tile.v_k_5, config.warps_5 * gpu.warp_size)) =="
+                        " estimate.part7_flat_5 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_5))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part16_flat_3",
+                    "estimate.part16_flat_5",
                     (
-                        "float(cdiv(estimate.part3_flat_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part15_flat_3 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_flat_5, gpu.sms) * config.warps_5 * gpu.warp_size) *"
+                        " estimate.part15_flat_5 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part17_flat_3",
+                    "estimate.part17_flat_5",
                     (
-                        "max(float(cdiv(estimate.part3_flat_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_3, rate.threads) /"
-                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part3_flat_5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_5, rate.threads) /"
+                        " float(config.warps_5 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_5 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part18_flat_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_3", "float(estimate.part3_flat_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part18_flat_5", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_5", "float(estimate.part3_flat_5) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -15954,147 +18618,147 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_3", "tile.v_3 * tile.k_3"),
-                ("estimate.part0_tiled_3", "float(V * K * 4)"),
-                ("estimate.part1_tiled_3", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_tiled_5", "tile.v_5 * tile.k_5"),
+                ("estimate.part0_tiled_5", "float(V * K * 4)"),
+                ("estimate.part1_tiled_5", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_tiled_3",
+                    "estimate.part2_tiled_5",
                     (
-                        "estimate.part1_tiled_3 if want_dw"
-                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < estimate.part1_tiled_3"
-                        " and tile.k_3 >= 512 and K > 0 and"
+                        "estimate.part1_tiled_5 if want_dw"
+                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < estimate.part1_tiled_5"
+                        " and tile.k_5 >= 512 and K > 0 and"
                         " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                         " and (stride2.dw_total if want_dw else 0) >= 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                         " and (stride2.dw if want_dw else 0) >= 0"
-                        " and (stride2.dw if want_dw else 0) % estimate.part1_tiled_3 =="
-                        " (stride2.dw_total if want_dw else 0) % estimate.part1_tiled_3) else 1"
+                        " and (stride2.dw if want_dw else 0) % estimate.part1_tiled_5 =="
+                        " (stride2.dw_total if want_dw else 0) % estimate.part1_tiled_5) else 1"
                     ),
                 ),
-                ("estimate.part3_tiled_3", "tiles(V, tile.v_3) * tiles(K + (estimate.part2_tiled_3 - 1), tile.k_3)"),
-                ("estimate.part4_tiled_3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_3))"),
-                ("estimate.part5_tiled_3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v_3))"),
-                ("estimate.part6_tiled_3", "1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * 4.0"),
-                ("estimate.part7_tiled_3", "gcd(16, stride1.dw_total if want_dw else 0, V)"),
+                ("estimate.part3_tiled_5", "tiles(V, tile.v_5) * tiles(K + (estimate.part2_tiled_5 - 1), tile.k_5)"),
+                ("estimate.part4_tiled_5", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_5))"),
+                ("estimate.part5_tiled_5", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v_5))"),
+                ("estimate.part6_tiled_5", "1.0 * estimate.part4_tiled_5 * estimate.part5_tiled_5 * 4.0"),
+                ("estimate.part7_tiled_5", "gcd(16, stride1.dw_total if want_dw else 0, V)"),
                 (
-                    "estimate.part8_tiled_3",
+                    "estimate.part8_tiled_5",
                     "gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0)",
                 ),
                 (
-                    "estimate.part9_tiled_3",
+                    "estimate.part9_tiled_5",
                     (
-                        "max(1 if estimate.part2_tiled_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
-                        " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_3"
-                        " if estimate.part8_tiled_3 < 16 else 1, 1)"
+                        "max(1 if estimate.part2_tiled_5 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_5"
+                        " if estimate.part8_tiled_5 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part10_tiled_3", "gcd(16, stride2.dw_total if want_dw else 0, K)"),
+                ("estimate.part10_tiled_5", "gcd(16, stride2.dw_total if want_dw else 0, K)"),
                 (
-                    "estimate.part11_tiled_3",
+                    "estimate.part11_tiled_5",
                     (
-                        "max(min(min(estimate.part9_tiled_3 if estimate.part7_tiled_3 < 16"
-                        " else estimate.part7_tiled_3, 16, 4) if stride2.dw_total == 1 else 1, tile.v_3),"
-                        " min(min(estimate.part9_tiled_3 if estimate.part10_tiled_3 < 16"
-                        " else estimate.part10_tiled_3, 16, 4) if stride1.dw_total == 1 else 1, tile.k_3),"
-                        " min(estimate.part2_tiled_3, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tiled_3",
-                    (
-                        "max(min(estimate.part11_tiled_3 if want_dw"
-                        " else 0, tile.v_3 * tile.k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part9_tiled_5 if estimate.part7_tiled_5 < 16"
+                        " else estimate.part7_tiled_5, 16, 4) if stride2.dw_total == 1 else 1, tile.v_5),"
+                        " min(min(estimate.part9_tiled_5 if estimate.part10_tiled_5 < 16"
+                        " else estimate.part10_tiled_5, 16, 4) if stride1.dw_total == 1 else 1, tile.k_5),"
+                        " min(estimate.part2_tiled_5, 4))"
                     ),
                 ),
                 (
-                    "estimate.part13_tiled_3",
+                    "estimate.part12_tiled_5",
                     (
-                        "cdiv(tile.k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.k_3, estimate.part12_tiled_3)))"
-                        " * cdiv(tile.v_3, min(tile.v_3, cdiv(config.warps_3 * gpu.warp_size *"
-                        " estimate.part12_tiled_3, tile.k_3)))"
+                        "max(min(estimate.part11_tiled_5 if want_dw"
+                        " else 0, tile.v_5 * tile.k_5 // (config.warps_5 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part14_tiled_3",
+                    "estimate.part13_tiled_5",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_tiled_3)) + 1.0"
+                        "cdiv(tile.k_5, min(config.warps_5 * gpu.warp_size, cdiv(tile.k_5, estimate.part12_tiled_5)))"
+                        " * cdiv(tile.v_5, min(tile.v_5, cdiv(config.warps_5 * gpu.warp_size *"
+                        " estimate.part12_tiled_5, tile.k_5)))"
                     ),
                 ),
                 (
-                    "estimate.part15_tiled_3",
-                    "min(min(estimate.part14_tiled_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                    "estimate.part14_tiled_5",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_5 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_5) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_5)) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_tiled_3",
+                    "estimate.part15_tiled_5",
+                    "min(min(estimate.part14_tiled_5, 255.0), rate.registers / float(config.warps_5 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_tiled_5",
                     (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_3"
-                        " if stride2.dw_total == 1 else 1.0), estimate.part4_tiled_3 *"
-                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw_total) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_5"
+                        " if stride2.dw_total == 1 else 1.0), estimate.part4_tiled_5 *"
+                        " (estimate.part5_tiled_5 if estimate.part4_tiled_5 >= float(stride2.dw_total) else 1.0)"
                         " if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_3 if stride2.dw == 1"
-                        " else 1.0), estimate.part4_tiled_3 *"
-                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw) else 1.0)"
+                        " (1.0 * estimate.part4_tiled_5 * estimate.part5_tiled_5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_5 if stride2.dw == 1"
+                        " else 1.0), estimate.part4_tiled_5 *"
+                        " (estimate.part5_tiled_5 if estimate.part4_tiled_5 >= float(stride2.dw) else 1.0)"
                         " if stride1.dw == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_3 - estimate.part15_tiled_3) *"
-                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_5 - estimate.part15_tiled_5) *"
+                        " float(config.warps_5 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part17_tiled_3",
-                    "float(cdiv(estimate.part3_tiled_3, gpu.sms)) * estimate.part16_tiled_3 / rate.clock",
+                    "estimate.part17_tiled_5",
+                    "float(cdiv(estimate.part3_tiled_5, gpu.sms)) * estimate.part16_tiled_5 / rate.clock",
                 ),
                 (
-                    "estimate.part18_tiled_3",
-                    "fitted.nest_peeled * float(estimate.part13_tiled_3) if estimate.part2_tiled_3 > 1 else 0.0",
+                    "estimate.part18_tiled_5",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_5) if estimate.part2_tiled_5 > 1 else 0.0",
                 ),
-                ("estimate.part19_tiled_3", "gcd(16, stride1.dw if want_dw else 0, V)"),
-                ("estimate.part20_tiled_3", "gcd(16, stride2.dw if want_dw else 0, K)"),
+                ("estimate.part19_tiled_5", "gcd(16, stride1.dw if want_dw else 0, V)"),
+                ("estimate.part20_tiled_5", "gcd(16, stride2.dw if want_dw else 0, K)"),
                 (
-                    "estimate.part21_tiled_3",
+                    "estimate.part21_tiled_5",
                     (
-                        "max(min(min(estimate.part9_tiled_3 if estimate.part19_tiled_3 < 16"
-                        " else estimate.part19_tiled_3, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.v_3),"
-                        " min(min(estimate.part9_tiled_3 if estimate.part20_tiled_3 < 16"
-                        " else estimate.part20_tiled_3, 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k_3),"
-                        " min(estimate.part2_tiled_3, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part9_tiled_5 if estimate.part19_tiled_5 < 16"
+                        " else estimate.part19_tiled_5, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.v_5),"
+                        " min(min(estimate.part9_tiled_5 if estimate.part20_tiled_5 < 16"
+                        " else estimate.part20_tiled_5, 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k_5),"
+                        " min(estimate.part2_tiled_5, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part22_tiled_3",
+                    "estimate.part22_tiled_5",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13_tiled_3) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part11_tiled_3))"
-                        " + estimate.part18_tiled_3) / 1.0 if want_dw else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part21_tiled_3)) +"
-                        " estimate.part18_tiled_3 + (0.0 if"
-                        " min(estimate.part21_tiled_3, cdiv(tile.k_3 * tile.v_3, config.warps_3 * gpu.warp_size)) =="
-                        " estimate.part12_tiled_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13_tiled_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part13_tiled_5) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part13_tiled_5, estimate.part11_tiled_5))"
+                        " + estimate.part18_tiled_5) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_5, estimate.part21_tiled_5)) +"
+                        " estimate.part18_tiled_5 + (0.0 if"
+                        " min(estimate.part21_tiled_5, cdiv(tile.k_5 * tile.v_5, config.warps_5 * gpu.warp_size)) =="
+                        " estimate.part12_tiled_5 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13_tiled_5))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_tiled_3",
+                    "estimate.part23_tiled_5",
                     (
-                        "float(cdiv(estimate.part3_tiled_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part22_tiled_3 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_tiled_5, gpu.sms) * config.warps_5 * gpu.warp_size) *"
+                        " estimate.part22_tiled_5 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_tiled_3",
+                    "estimate.part24_tiled_5",
                     (
-                        "max(float(cdiv(estimate.part3_tiled_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_tiled_3, rate.threads) /"
-                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part6_tiled_3 if want_dw else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part3_tiled_5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_tiled_5, rate.threads) /"
+                        " float(config.warps_5 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part6_tiled_5 if want_dw else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_tiled_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_tiled_3", "float(estimate.part3_tiled_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_tiled_5", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_tiled_5", "float(estimate.part3_tiled_5) * fitted.nest_dispatch / rate.clock"),
                 ("aligned.t3_2", "True"),
                 ("bytes.t3_2", "bytes_of(T)"),
                 ("stride2.t3_2", "cdiv(V, 16) * 16 if m_slab_length > 1 else 0"),
@@ -16551,10 +19215,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.m_1 if launch.swap_hopper_1 else tile.v_1, tile.m_1 if launch.swap_hopper_1"
-                        " else tile.v_1)"
+                        " else tile.v_1) if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.m_1 if launch.swap_hopper_1 else tile.v_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -16603,9 +19304,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.m_1 if launch.swap_hopper_1"
+                        " else tile.v_1, 32 + (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -16642,9 +19350,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -16653,11 +19361,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -16666,7 +19375,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))) -"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -16675,10 +19432,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m_1 * tile.v_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -16687,151 +19445,178 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
                         " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))))"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.v_1 if launch.swap_hopper_1 else tile.m_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.m_1 * tile.v_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and V * bytes.t3_2 % 16 == 0 and aligned.t3_2 and stride1.t3_2 == 1"
+                        " and V > 0 and describable(m_slab_length, stride2.t3_2, bytes.t3_2) or aligned.t3_2"
+                        " and (stride1.t3_2 == 1 and V % 16 == 0 and stride2.t3_2 % 16 == 0 or stride2.t3_2 == 1"
+                        " and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(V, 16) if stride1.t3_2 == 1 else 16 if stride2.t3_2 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.m_1 * tile.v_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(min(m_slab_length, M) * 8)"),
-                ("estimate.part1_2", "float(m_slab_length * K * bytes_of(T))"),
-                ("estimate.part2_2", "tiles(m_slab_length, tile.m_2) * tiles(K, tile.k_2)"),
-                ("estimate.part3_2", "float(max(m_slab_length, 1)) / float(cdiv(max(m_slab_length, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(min(m_slab_length, M) * 8)"),
+                ("estimate.part1_4", "float(m_slab_length * K * bytes_of(T))"),
+                ("estimate.part2_4", "tiles(m_slab_length, tile.m_4) * tiles(K, tile.k_4)"),
+                ("estimate.part3_4", "float(max(m_slab_length, 1)) / float(cdiv(max(m_slab_length, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
+                    "estimate.part6_4",
                     (
                         "min(min(1 if gcd(16, m_slab_length) < 16"
                         " else gcd(16, m_slab_length), gcd(16, m_slab_start), 2) if folded1.label == 1"
-                        " else 1, tile.m_2)"
+                        " else 1, tile.m_4)"
                     ),
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
                         "max(0 if stride1.x == 1 and (not want_dw or stride1.x_masked_2 == 1) and K > 0"
-                        " and K % 2 == 1 else estimate.part7_2 if estimate.part7_2 < 16 else 1, 1)"
+                        " and K % 2 == 1 else estimate.part7_4 if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part9_2",
+                    "estimate.part9_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, m_slab_length) < 16"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, m_slab_length) < 16"
                         " else gcd(16, stride1.x, m_slab_length), gcd(16, m_slab_start), 16 // bytes_of(T))"
-                        " if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2))"
+                        " if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4))"
                     ),
                 ),
                 (
-                    "estimate.part10_2",
-                    "max(min(estimate.part9_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    "estimate.part10_4",
+                    "max(min(estimate.part9_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
                 ),
                 (
-                    "estimate.part11_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_2, tile.k_2)))",
+                    "estimate.part11_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part10_4, tile.k_4)))",
                 ),
                 (
-                    "estimate.part12_2",
+                    "estimate.part12_4",
                     (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part10_2))) *"
-                        " estimate.part11_2"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part10_4))) *"
+                        " estimate.part11_4"
                     ),
                 ),
                 (
-                    "estimate.part13_2",
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_2) + (float(bytes_of(T)) / 4.0 if estimate.part9_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part11_2, estimate.part12_2))) + 1.0"
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_4) + (float(bytes_of(T)) / 4.0 if estimate.part9_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part11_4, estimate.part12_4))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
-                    "min(min(estimate.part13_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    "min(min(estimate.part13_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part15_2",
+                    "estimate.part15_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * (fitted.nest_l1_hit if estimate.part0_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * (fitted.nest_l1_hit if estimate.part0_4 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked_2 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked_2) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked_2 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked_2) else 1.0)"
                         " if stride1.x_masked_2 == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part13_2 - estimate.part14_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part13_4 - estimate.part14_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part15_2 / rate.clock"),
-                ("estimate.part17_2", "gcd(16, stride1.x_masked_2 if want_dw else 0, m_slab_length)"),
-                ("estimate.part18_2", "gcd(16, stride2.x_masked_2 if want_dw else 0, K)"),
+                ("estimate.part16_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part15_4 / rate.clock"),
+                ("estimate.part17_4", "gcd(16, stride1.x_masked_2 if want_dw else 0, m_slab_length)"),
+                ("estimate.part18_4", "gcd(16, stride2.x_masked_2 if want_dw else 0, K)"),
                 (
-                    "estimate.part19_2",
+                    "estimate.part19_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part17_2 < 16"
-                        " else estimate.part17_2, 16, 16 // bytes_of(T)) if stride2.x_masked_2 == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part18_2 < 16"
-                        " else estimate.part18_2, 16, 16 // bytes_of(T)) if stride1.x_masked_2 == 1 else 1, tile.k_2))"
+                        "max(min(min(estimate.part8_4 if estimate.part17_4 < 16"
+                        " else estimate.part17_4, 16, 16 // bytes_of(T)) if stride2.x_masked_2 == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part18_4 < 16"
+                        " else estimate.part18_4, 16, 16 // bytes_of(T)) if stride1.x_masked_2 == 1 else 1, tile.k_4))"
                     ),
                 ),
                 (
-                    "estimate.part20_2",
+                    "estimate.part20_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11_2 * 3 + estimate.part12_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_2))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part9_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part19_2)) +"
-                        " (0.0 if min(estimate.part19_2, cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part10_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12_2))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part11_4 * 3 + estimate.part12_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_4))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part9_4)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part19_4)) +"
+                        " (0.0 if min(estimate.part19_4, cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part10_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12_4))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part20_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part20_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part14_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part14_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("aligned.dw_total", "True"),
                 ("bytes.dw_total", "4"),
@@ -17132,7 +19917,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (aligned.t3_2 and (stride1.t3_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t3_2 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3_2 == 1 and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0)"
@@ -17189,8 +19974,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t3_2 == 1 or not launch.swap and gpu.tma"
+                        " and want_dw and stride1.x_masked_2 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -17224,8 +20046,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -17258,8 +20084,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dw or aligned.dw_total"
@@ -17268,25 +20106,29 @@ DESCRIPTION = runtime.Description(
                         " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if not want_dw or aligned.dw_total"
-                        " and (stride1.dw_total == 1 and K % 16 == 0"
-                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
-                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dw or aligned.dw_total"
@@ -17295,7 +20137,51 @@ DESCRIPTION = runtime.Description(
                         " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -17327,6 +20213,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -17336,14 +20223,14 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t3_2 == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t3_2 == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and want_dw"
-                    " and stride1.x_masked_2 == 1 else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and want_dw and stride1.x_masked_2 == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -17358,9 +20245,9 @@ DESCRIPTION = runtime.Description(
                     " and describable(m_slab_length if stride1.x_masked_2 == 1 else K, stride2.x_masked_2"
                     " if stride1.x_masked_2 == 1 else stride1.x_masked_2, bytes.x_masked_2)"
                 ),
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -17456,6 +20343,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -17470,20 +20362,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.stride2.w_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.m_1 if launch.swap_hopper_1 else tile.v_1) &"
+                    " -(tile.m_1 if launch.swap_hopper_1 else tile.v_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -17506,19 +20400,22 @@ DESCRIPTION = runtime.Description(
                     " if operands.stride2.w_hopper_1 == 1 else operands.stride2.w_hopper_1, bytes.w)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
                     " or config.stages_1 == 7 or config.stages_1 == 8"
                 ),
-                "config.variant_3 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
-                "config.variant_3 != 'flat' or max(launch.elements_flat_3, 1) <= 65536",
-                "config.variant_3 != 'flat' or config.warps_3 * gpu.warp_size <= 1024",
-                "config.variant_3 != 'flat' or gpu.pdl or config.overlap_3 == 'none'",
-                "config.variant_3 != 'tiled' or max(launch.elements_tiled_3, 1) <= 65536",
-                "config.variant_3 != 'tiled' or config.warps_3 * gpu.warp_size <= 1024",
-                "config.variant_3 != 'tiled' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_5 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
+                "config.variant_5 != 'flat' or max(launch.elements_flat_5, 1) <= 65536",
+                "config.variant_5 != 'flat' or config.warps_5 * gpu.warp_size <= 1024",
+                "config.variant_5 != 'flat' or gpu.pdl or config.overlap_5 == 'none'",
+                "config.variant_5 != 'tiled' or max(launch.elements_tiled_5, 1) <= 65536",
+                "config.variant_5 != 'tiled' or config.warps_5 * gpu.warp_size <= 1024",
+                "config.variant_5 != 'tiled' or gpu.pdl or config.overlap_5 == 'none'",
             ),
             sensible=(
                 "tile.v < 2 * max(launch.height, 8 if launch.swap else 128)",
@@ -17533,11 +20430,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(m_slab_length)",
-                "min(64, next_power_of_2(K) * next_power_of_2(m_slab_length)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(m_slab_length)",
+                "min(64, next_power_of_2(K) * next_power_of_2(m_slab_length)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.m_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -17615,27 +20512,27 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
                 "config.variant_1 != 'hopper' or config.tail_1 == 'whole'",
-                "config.variant_3 != 'flat' or tile.v_k_3 <= next_power_of_2(V * K)",
-                "config.variant_3 != 'flat' or min(64, next_power_of_2(V * K)) <= launch.elements_flat_3",
+                "config.variant_5 != 'flat' or tile.v_k_5 <= next_power_of_2(V * K)",
+                "config.variant_5 != 'flat' or min(64, next_power_of_2(V * K)) <= launch.elements_flat_5",
                 (
-                    "config.variant_3 != 'flat' or config.warps_3 == 1"
-                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_flat_3"
+                    "config.variant_5 != 'flat' or config.warps_5 == 1"
+                    " or 2 * config.warps_5 * gpu.warp_size <= launch.elements_flat_5"
                 ),
-                "config.variant_3 != 'flat' or launch.elements_flat_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "config.variant_3 != 'flat' or tile.k_3 == 1",
-                "config.variant_3 != 'flat' or tile.v_3 == 1",
-                "config.variant_3 != 'tiled' or tile.k_3 <= next_power_of_2(K)",
-                "config.variant_3 != 'tiled' or tile.v_3 <= next_power_of_2(V)",
+                "config.variant_5 != 'flat' or launch.elements_flat_5 <= 128 * config.warps_5 * gpu.warp_size",
+                "config.variant_5 != 'flat' or tile.k_5 == 1",
+                "config.variant_5 != 'flat' or tile.v_5 == 1",
+                "config.variant_5 != 'tiled' or tile.k_5 <= next_power_of_2(K)",
+                "config.variant_5 != 'tiled' or tile.v_5 <= next_power_of_2(V)",
                 (
-                    "config.variant_3 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(V)) <="
-                    " launch.elements_tiled_3"
+                    "config.variant_5 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(V)) <="
+                    " launch.elements_tiled_5"
                 ),
                 (
-                    "config.variant_3 != 'tiled' or config.warps_3 == 1"
-                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tiled_3"
+                    "config.variant_5 != 'tiled' or config.warps_5 == 1"
+                    " or 2 * config.warps_5 * gpu.warp_size <= launch.elements_tiled_5"
                 ),
-                "config.variant_3 != 'tiled' or launch.elements_tiled_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "config.variant_3 != 'tiled' or tile.v_k_3 == 1",
+                "config.variant_5 != 'tiled' or launch.elements_tiled_5 <= 128 * config.warps_5 * gpu.warp_size",
+                "config.variant_5 != 'tiled' or tile.v_k_5 == 1",
             ),
             scratch=(
                 runtime.Tensor("t3_2", "T", ("m_slab_length", "V"), role="scratch", strides=("cdiv(V, 16) * 16", "1")),
@@ -18147,9 +21044,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_2_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(m_slab_length, tile.m_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -18173,9 +21069,15 @@ DESCRIPTION = runtime.Description(
                         "tile.m_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.v_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -18189,13 +21091,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.v_1, V)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -18265,6 +21168,64 @@ DESCRIPTION = runtime.Description(
                             offset="m_slab_start * operands.folded2.x_hopper_1",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="m_slab_start * operands.folded2.x_hopper_1",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else m_slab_length",
+                                "m_slab_length if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="m_slab_start * operands.folded2.x_hopper_1",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned_hopper_1",
                             when=(
                                 "((tile.v_1 if launch.swap_hopper_1 else tile.m_1) if launch.swap_hopper_1"
@@ -18327,6 +21288,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else V",
+                                "V if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3_2",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -18368,6 +21387,50 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3_2",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3_2 % 16 == 0 and aligned.t3_2"
+                                " and stride1.t3_2 == 1 and V > 0"
+                                " and describable(m_slab_length, stride2.t3_2, bytes.t3_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t3_2", "stride1.t3_2"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_2",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and V * bytes.t3_2 % 16 == 0 and aligned.t3_2"
+                                " and stride1.t3_2 == 1 and V > 0"
+                                " and describable(m_slab_length, stride2.t3_2, bytes.t3_2)"
+                            ),
+                            shape=("m_slab_length", "V"),
+                            strides=("stride2.t3_2", "stride1.t3_2"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -18392,26 +21455,26 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_2_tiled",
-                    programs="tiles(m_slab_length, tile.m_2) * tiles(K, tile.k_2) if want_dw else 0",
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    programs="tiles(m_slab_length, tile.m_4) * tiles(K, tile.k_4) if want_dw else 0",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked_2"),
                     scalars=("ignore",),
                     values=(
-                        "tiles(K, tile.k_2)",
+                        "tiles(K, tile.k_4)",
                         "K",
                         "m_slab_start",
                         "m_slab_length",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "tile.k_4",
                         (
                             "0 if stride1.x == 1 and (not want_dw or stride1.x_masked_2 == 1) and K > 0"
                             " and K % 2 == 1 else gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_2 if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
-                        "config.overlap_2",
+                        "divides(tile.k_4, K)",
+                        "config.overlap_4",
                         "want_dw",
                         (
                             "0 if (not want_dw or stride1.x_masked_2 == 1) and K > 0 and K % 2 == 1"
@@ -18419,7 +21482,7 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.x_masked_2 if want_dw else 0) < 16 else 1"
                         ),
                         "dtype(T)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -18581,8 +21644,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_slabs_m_matmuls_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -18601,9 +21664,12 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.t3_2 == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and want_dw and stride1.x_masked_2 == 1",
                         "config.pingpong == 'yes'",
@@ -18614,10 +21680,10 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -18662,6 +21728,40 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "t3_2",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t3_2 == 1 else V",
+                                "V if stride1.t3_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t3_2 if stride1.t3_2 == 1 else stride1.t3_2",
+                                "stride1.t3_2 if stride1.t3_2 == 1 else stride2.t3_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.t3_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t3_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_2",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t3_2 == 1 else V",
+                                "V if stride1.t3_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t3_2 if stride1.t3_2 == 1 else stride1.t3_2",
+                                "stride1.t3_2 if stride1.t3_2 == 1 else stride2.t3_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.t3_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t3_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "x_masked_2",
                             when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
                             shape=(
@@ -18701,6 +21801,40 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "x_masked_2",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "m_slab_length if stride1.x_masked_2 == 1 else K",
+                                "K if stride1.x_masked_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.x_masked_2 if stride1.x_masked_2 == 1 else stride1.x_masked_2",
+                                "stride1.x_masked_2 if stride1.x_masked_2 == 1 else stride2.x_masked_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.x_masked_2 == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if stride1.x_masked_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_masked_2",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "m_slab_length if stride1.x_masked_2 == 1 else K",
+                                "K if stride1.x_masked_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.x_masked_2 if stride1.x_masked_2 == 1 else stride1.x_masked_2",
+                                "stride1.x_masked_2 if stride1.x_masked_2 == 1 else stride2.x_masked_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.x_masked_2 == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if stride1.x_masked_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -18722,83 +21856,83 @@ DESCRIPTION = runtime.Description(
                     "linear_cross_entropy_backward_dw_flat",
                     programs=(
                         "tiles(V * K + ((16 // min(4, bytes_of(T)) if want_dw"
-                        " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                        " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_5 >= 512 and V * K > 0"
                         " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
-                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) - 1), tile.v_k_3)"
-                        " if config.variant_3 == 'flat' and slab.number == slab.count - 1 and want_dw else 0"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) - 1), tile.v_k_5)"
+                        " if config.variant_5 == 'flat' and slab.number == slab.count - 1 and want_dw else 0"
                     ),
-                    warps="config.warps_3",
-                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    warps="config.warps_5",
+                    pdl="config.overlap_5 != 'none' and config.overlap_5 != 'within'",
                     tensors=("dw", "dw_total"),
                     scalars=(),
                     values=(
                         "K",
                         "V",
                         "dtype(call.int)",
-                        "tile.v_k_3",
-                        "config.overlap_3",
+                        "tile.v_k_5",
+                        "config.overlap_5",
                         "want_dw",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dw"
-                            " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                            " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_5 >= 512 and V * K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) > 1 else 0"
                             " if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
                             " and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K)"
                         ),
-                        "divides(tile.v_k_3, V * K)",
+                        "divides(tile.v_k_5, V * K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dw and gcd(16, V * K) < 16 // min(4, bytes_of(T))"
-                            " and tile.v_k_3 >= 512 and V * K > 0"
+                            " and tile.v_k_5 >= 512 and V * K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
                         ),
                         "want_dw",
                         "dtype(T)",
-                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "'evict_first' if config.cache_5 == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     "linear_cross_entropy_backward_dw_tiled",
                     programs=(
-                        "tiles(V, tile.v_3) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
+                        "tiles(V, tile.v_5) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
                         " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                        " and tile.k_3 >= 512 and K > 0 and"
+                        " and tile.k_5 >= 512 and K > 0 and"
                         " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                         " and (stride2.dw_total if want_dw else 0) >= 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                         " and (stride2.dw if want_dw else 0) >= 0"
                         " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
-                        " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_3)"
-                        " if config.variant_3 == 'tiled' and slab.number == slab.count - 1 and want_dw else 0"
+                        " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_5)"
+                        " if config.variant_5 == 'tiled' and slab.number == slab.count - 1 and want_dw else 0"
                     ),
-                    warps="config.warps_3",
-                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    warps="config.warps_5",
+                    pdl="config.overlap_5 != 'none' and config.overlap_5 != 'within'",
                     tensors=("dw", "dw_total"),
                     scalars=(),
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                             " and (stride2.dw if want_dw else 0) >= 0"
                             " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
-                            " tile.k_3)"
+                            " tile.k_5)"
                         ),
                         "K",
                         "V",
                         "dtype(call.int)",
-                        "tile.v_3",
-                        "config.overlap_3",
+                        "tile.v_5",
+                        "config.overlap_5",
                         "want_dw",
                         (
                             "(16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -18807,7 +21941,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -18816,7 +21950,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -18829,11 +21963,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
                             " else 1"
                         ),
-                        "tile.k_3",
+                        "tile.k_5",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -18846,11 +21980,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
                             " else 1"
                         ),
-                        "divides(tile.k_3, K)",
+                        "divides(tile.k_5, K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -18860,7 +21994,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         "dtype(T)",
-                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "'evict_first' if config.cache_5 == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -18868,7 +22002,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_product",
-            digest="58442456e344",
+            digest="141bb641ef8a",
             applies=(
                 "v_slab_length * M + (M * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144)"
@@ -18878,7 +22012,7 @@ DESCRIPTION = runtime.Description(
             ),
             knobs=(
                 runtime.Knob(
-                    "tile.k_4",
+                    "tile.k_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -18896,35 +22030,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_4",
+                    group="_2",
                 ),
                 runtime.Knob(
-                    "cache_4",
+                    "cache_2",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_4",
+                    group="_2",
                 ),
                 runtime.Knob(
-                    "tile.m_4",
+                    "tile.m_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
-                    group="_4",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)",
+                    group="_2",
                 ),
                 runtime.Knob(
-                    "warps_4",
+                    "warps_2",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
-                    group="_4",
+                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
+                    group="_2",
                 ),
                 runtime.Knob(
-                    "overlap_4",
+                    "overlap_2",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_4",
+                    group="_2",
                 ),
                 runtime.Knob(
                     "variant_1",
@@ -19004,7 +22138,8 @@ DESCRIPTION = runtime.Description(
                             " else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
                             " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                             " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " else folded2.x, bytes.x) and v_slab_length > 64 else 'product'"
+                            " else folded2.x, bytes.x) and v_slab_length > 64"
+                            " and not (K * bytes_of(T) <= 512 and v_slab_length * M <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -19055,7 +22190,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -19074,16 +22209,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -19101,7 +22317,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.v_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.v_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.w_product_1"
                         " and (operands.stride1.w_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -19120,7 +22336,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -19133,13 +22349,15 @@ DESCRIPTION = runtime.Description(
                         " tile.v_1, 256 if tile.v_1 > 32 else 64)), 128 if tile.v_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                        " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                        " else min(128, 128 if tile.v_1 > 128"
+                        " else min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -19160,14 +22378,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(256, 128 if tile.v_1 > 128"
+                            " else min(256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -19188,14 +22408,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(192, 128 if tile.v_1 > 128"
+                            " else min(192, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -19216,19 +22438,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(160, 128 if tile.v_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -19244,19 +22536,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(144, 128 if tile.v_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -19272,14 +22634,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(128, 128 if tile.v_1 > 128"
+                            " else min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -19456,14 +22820,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -19501,7 +22867,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -19519,35 +22885,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -19703,7 +23069,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
                         " or not (aligned.t3_3 and (stride2.t3_3 == 1 and v_slab_length % 16 == 0"
                         " and stride1.t3_3 % 16 == 0 or stride1.t3_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and M % (16 // bytes_of(T)) == 0 and stride2.t3_3 % (16 // bytes_of(T)) == 0)"
@@ -19763,18 +23129,18 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) +"
-                " (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " (estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_2, 1.0), 0.0)"
                 " if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part19_4, estimate.part25_4,"
-                " (estimate.part26_4 * (estimate.part27_4 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_4 *"
-                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part18_4) +"
-                " max(estimate.part26_4 * estimate.part27_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28_4) + fitted.nest_not_overlapped *"
-                " (estimate.part19_4 + estimate.part25_4 + estimate.part28_4) if want_dx else 0.0) + float(slab.count)"
+                " estimate.part19_2, estimate.part25_2,"
+                " (estimate.part26_2 * (estimate.part27_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part24_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part18_2) +"
+                " max(estimate.part26_2 * estimate.part27_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28_2) + fitted.nest_not_overlapped *"
+                " (estimate.part19_2 + estimate.part25_2 + estimate.part28_2) if want_dx else 0.0) + float(slab.count)"
                 " * ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
@@ -19811,17 +23177,17 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_2 +"
-                " (0.0 + (estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part17_2, estimate.part23_2,"
-                " (estimate.part24_2 * (estimate.part25_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_2) +"
-                " max(estimate.part24_2 * estimate.part25_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_2 + estimate.part23_2 + estimate.part26_2) if want_dw else 0.0) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_4 +"
+                " (0.0 + (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part17_4, estimate.part23_4,"
+                " (estimate.part24_4 * (estimate.part25_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_4) +"
+                " max(estimate.part24_4 * estimate.part25_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_4 + estimate.part23_4 + estimate.part26_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -19848,148 +23214,148 @@ DESCRIPTION = runtime.Description(
             ),
             slabs="slab.count",
             terms=(
-                ("launch.elements_4", "tile.m_4 * tile.k_4"),
-                ("estimate.part0_4", "float(M * K * 4)"),
-                ("estimate.part1_4", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_2", "tile.m_2 * tile.k_2"),
+                ("estimate.part0_2", "float(M * K * 4)"),
+                ("estimate.part1_2", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_4",
+                    "estimate.part2_2",
                     (
-                        "estimate.part1_4 if want_dx and gcd(16, K, stride2.dx_total if want_dx else 0) <"
-                        " estimate.part1_4 and tile.k_4 >= 512 and K > 0"
+                        "estimate.part1_2 if want_dx and gcd(16, K, stride2.dx_total if want_dx else 0) <"
+                        " estimate.part1_2 and tile.k_2 >= 512 and K > 0"
                         " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
-                        " and (folded2.dx if want_dx else 0) % estimate.part1_4 =="
-                        " (stride2.dx_total if want_dx else 0) % estimate.part1_4) else 1"
+                        " and (folded2.dx if want_dx else 0) % estimate.part1_2 =="
+                        " (stride2.dx_total if want_dx else 0) % estimate.part1_2) else 1"
                     ),
                 ),
-                ("estimate.part3_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part2_4 - 1), tile.k_4)"),
-                ("estimate.part4_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
-                ("estimate.part5_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
-                ("estimate.part6_4", "1.0 * estimate.part5_4 * estimate.part4_4 * 4.0"),
+                ("estimate.part3_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part2_2 - 1), tile.k_2)"),
+                ("estimate.part4_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
+                ("estimate.part5_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
+                ("estimate.part6_2", "1.0 * estimate.part5_2 * estimate.part4_2 * 4.0"),
                 (
-                    "estimate.part7_4",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
+                    "estimate.part7_2",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_2)",
                 ),
-                ("estimate.part8_4", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
-                ("estimate.part9_4", "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"),
+                ("estimate.part8_2", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
+                ("estimate.part9_2", "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"),
                 (
-                    "estimate.part10_4",
+                    "estimate.part10_2",
                     (
-                        "max(1 if estimate.part2_4 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
-                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part9_4"
-                        " if estimate.part9_4 < 16 else 1, 1)"
+                        "max(1 if estimate.part2_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part9_2"
+                        " if estimate.part9_2 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11_4", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
+                ("estimate.part11_2", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
                 (
-                    "estimate.part12_4",
+                    "estimate.part12_2",
                     (
-                        "max(min(min(estimate.part10_4 if estimate.part8_4 < 16 else estimate.part8_4, 16, 4)"
-                        " if stride2.dx_total == 1 else 1, tile.m_4),"
-                        " min(min(estimate.part10_4 if estimate.part11_4 < 16 else estimate.part11_4, 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k_4), min(estimate.part2_4, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part13_4",
-                    (
-                        "max(min(estimate.part12_4 if want_dx"
-                        " else 0, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part10_2 if estimate.part8_2 < 16 else estimate.part8_2, 16, 4)"
+                        " if stride2.dx_total == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part10_2 if estimate.part11_2 < 16 else estimate.part11_2, 16, 4)"
+                        " if stride1.dx_total == 1 else 1, tile.k_2), min(estimate.part2_2, 4))"
                     ),
                 ),
                 (
-                    "estimate.part14_4",
-                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part13_4, tile.k_4)))",
-                ),
-                (
-                    "estimate.part15_4",
+                    "estimate.part13_2",
                     (
-                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part13_4))) *"
-                        " estimate.part14_4"
+                        "max(min(estimate.part12_2 if want_dx"
+                        " else 0, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part16_4",
+                    "estimate.part14_2",
+                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_2, tile.k_2)))",
+                ),
+                (
+                    "estimate.part15_2",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part7_4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_4) + ((1.0 if estimate.part12_4 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part15_4) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14_4, estimate.part15_4))) + 1.0"
+                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part13_2))) *"
+                        " estimate.part14_2"
                     ),
                 ),
                 (
-                    "estimate.part17_4",
-                    "min(min(estimate.part16_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                    "estimate.part16_2",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part7_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_2) + ((1.0 if estimate.part12_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part15_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14_2, estimate.part15_2))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part18_4",
+                    "estimate.part17_2",
+                    "min(min(estimate.part16_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_4 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_4 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_2 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_2 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + (estimate.part6_4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4_4 if stride2.dx_total == 1 else 1.0), estimate.part5_4 *"
-                        " (estimate.part4_4 if estimate.part5_4 >= float(stride2.dx_total) else 1.0)"
+                        " + (estimate.part6_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part4_2 if stride2.dx_total == 1 else 1.0), estimate.part5_2 *"
+                        " (estimate.part4_2 if estimate.part5_2 >= float(stride2.dx_total) else 1.0)"
                         " if stride1.dx_total == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5_4 * estimate.part4_4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4_4 if folded2.dx == 1 else 1.0),"
-                        " estimate.part5_4 * (estimate.part4_4 if estimate.part5_4 >= float(folded2.dx) else 1.0)"
+                        " (1.0 * estimate.part5_2 * estimate.part4_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4_2 if folded2.dx == 1 else 1.0),"
+                        " estimate.part5_2 * (estimate.part4_2 if estimate.part5_2 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16_4 - estimate.part17_4) *"
-                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part16_2 - estimate.part17_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19_4", "float(cdiv(estimate.part3_4, gpu.sms)) * estimate.part18_4 / rate.clock"),
-                ("estimate.part20_4", "fitted.nest_peeled * float(estimate.part15_4) if estimate.part2_4 > 1 else 0.0"),
-                ("estimate.part21_4", "gcd(16, stride1.dx if want_dx else 0, M)"),
-                ("estimate.part22_4", "gcd(16, folded2.dx if want_dx else 0, K)"),
+                ("estimate.part19_2", "float(cdiv(estimate.part3_2, gpu.sms)) * estimate.part18_2 / rate.clock"),
+                ("estimate.part20_2", "fitted.nest_peeled * float(estimate.part15_2) if estimate.part2_2 > 1 else 0.0"),
+                ("estimate.part21_2", "gcd(16, stride1.dx if want_dx else 0, M)"),
+                ("estimate.part22_2", "gcd(16, folded2.dx if want_dx else 0, K)"),
                 (
-                    "estimate.part23_4",
+                    "estimate.part23_2",
                     (
-                        "max(min(min(estimate.part10_4 if estimate.part21_4 < 16"
-                        " else estimate.part21_4, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_4),"
-                        " min(min(estimate.part10_4 if estimate.part22_4 < 16"
-                        " else estimate.part22_4, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_4),"
-                        " min(estimate.part2_4, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part10_2 if estimate.part21_2 < 16"
+                        " else estimate.part21_2, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_2),"
+                        " min(min(estimate.part10_2 if estimate.part22_2 < 16"
+                        " else estimate.part22_2, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_2),"
+                        " min(estimate.part2_2, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part24_4",
+                    "estimate.part24_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_4 * 2 + estimate.part15_4 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_4, estimate.part7_4)) +"
-                        " (0.0 if min(estimate.part7_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_4))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_4, estimate.part12_4)) +"
-                        " estimate.part20_4) / 1.0 if want_dx else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_4, estimate.part23_4)) + estimate.part20_4"
-                        " + (0.0 if min(estimate.part23_4, cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size))"
-                        " == estimate.part13_4 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15_4))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part14_2 * 2 + estimate.part15_2 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_2, estimate.part7_2)) +"
+                        " (0.0 if min(estimate.part7_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_2))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_2, estimate.part12_2)) +"
+                        " estimate.part20_2) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_2, estimate.part23_2)) + estimate.part20_2"
+                        " + (0.0 if min(estimate.part23_2, cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part25_4",
+                    "estimate.part25_2",
                     (
-                        "float(cdiv(estimate.part3_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part24_4 /"
+                        "float(cdiv(estimate.part3_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part24_2 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part26_4",
+                    "estimate.part26_2",
                     (
-                        "max(float(cdiv(estimate.part3_4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_4, rate.threads) /"
-                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part4_4 * 8.0 + (estimate.part6_4 if want_dx else 0.0)),"
+                        "max(float(cdiv(estimate.part3_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part4_2 * 8.0 + (estimate.part6_2 if want_dx else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_4", "float(estimate.part3_4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28_2", "float(estimate.part3_2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -20468,10 +23834,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.v_1 if launch.swap_hopper_1 else tile.m_1, tile.v_1 if launch.swap_hopper_1"
-                        " else tile.m_1)"
+                        " else tile.m_1) if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1,"
+                        " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.v_1 if launch.swap_hopper_1 else tile.m_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -20520,9 +23923,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.v_1 if launch.swap_hopper_1"
+                        " else tile.m_1, 32 + (tile.v_1 if launch.swap_hopper_1 else tile.m_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -20559,9 +23969,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -20570,11 +23980,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -20583,7 +23994,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))) -"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -20592,10 +24051,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -20604,33 +24064,60 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))))"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(M * K * bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(M * K * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                         " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                         " and (stride2.x_masked_3 if want_dw else 0) >= 0"
@@ -20638,128 +24125,128 @@ DESCRIPTION = runtime.Description(
                         " (16 // bytes_of(T))) else 1"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part1_2 - 1), tile.k_2)"),
-                ("estimate.part3_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("estimate.part2_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part1_4 - 1), tile.k_4)"),
+                ("estimate.part3_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_2)",
+                    "estimate.part6_4",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
-                        "max(1 if estimate.part1_2 > 1 else 0 if stride1.x == 1"
+                        "max(1 if estimate.part1_4 > 1 else 0 if stride1.x == 1"
                         " and (not want_dw or stride1.x_masked_3 == 1) and K > 0 and K % 2 == 1"
-                        " else estimate.part7_2 if estimate.part7_2 < 16 else 1, 1)"
+                        " else estimate.part7_4 if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9_2", "min(estimate.part1_2, 16 // bytes_of(T))"),
+                ("estimate.part9_4", "min(estimate.part1_4, 16 // bytes_of(T))"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_2",
-                    "max(min(estimate.part10_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_2, tile.k_2)))",
-                ),
-                (
-                    "estimate.part13_2",
-                    (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part11_2))) *"
-                        " estimate.part12_2"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part11_4",
+                    "max(min(estimate.part10_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part11_4, tile.k_4)))",
+                ),
+                (
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_2) + (float(bytes_of(T)) / 4.0 if estimate.part10_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12_2, estimate.part13_2))) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part11_4))) *"
+                        " estimate.part12_4"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "min(min(estimate.part14_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_4) + (float(bytes_of(T)) / 4.0 if estimate.part10_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12_4, estimate.part13_4))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part15_4",
+                    "min(min(estimate.part14_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked_3 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked_3) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked_3 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked_3) else 1.0)"
                         " if stride1.x_masked_3 == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_2 - estimate.part15_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_4 - estimate.part15_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part17_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part16_2 / rate.clock"),
-                ("estimate.part18_2", "fitted.nest_peeled * float(estimate.part13_2) if estimate.part1_2 > 1 else 0.0"),
-                ("estimate.part19_2", "gcd(16, stride1.x_masked_3 if want_dw else 0, M)"),
-                ("estimate.part20_2", "gcd(16, stride2.x_masked_3 if want_dw else 0, K)"),
+                ("estimate.part17_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part16_4 / rate.clock"),
+                ("estimate.part18_4", "fitted.nest_peeled * float(estimate.part13_4) if estimate.part1_4 > 1 else 0.0"),
+                ("estimate.part19_4", "gcd(16, stride1.x_masked_3 if want_dw else 0, M)"),
+                ("estimate.part20_4", "gcd(16, stride2.x_masked_3 if want_dw else 0, K)"),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part19_2 < 16"
-                        " else estimate.part19_2, 16, 16 // bytes_of(T)) if stride2.x_masked_3 == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part20_2 < 16"
-                        " else estimate.part20_2, 16, 16 // bytes_of(T)) if stride1.x_masked_3 == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
+                        "max(min(min(estimate.part8_4 if estimate.part19_4 < 16"
+                        " else estimate.part19_4, 16, 16 // bytes_of(T)) if stride2.x_masked_3 == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part20_4 < 16"
+                        " else estimate.part20_4, 16, 16 // bytes_of(T)) if stride1.x_masked_3 == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_2 * 2 + estimate.part13_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part10_2)) + estimate.part18_2)"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part21_2)) +"
-                        " estimate.part18_2 + (0.0 if min(estimate.part21_2,"
-                        " cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == estimate.part11_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_2))) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part12_4 * 2 + estimate.part13_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_4))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part10_4)) + estimate.part18_4)"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part21_4)) +"
+                        " estimate.part18_4 + (0.0 if min(estimate.part21_4,"
+                        " cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) == estimate.part11_4"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_4))) / 1.0"
                         " if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_2",
+                    "estimate.part23_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part22_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("aligned.dx_total", "True"),
                 ("bytes.dx_total", "4"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
@@ -21062,7 +24549,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t3_3 and (stride1.t3_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and M % (16 // bytes_of(T)) == 0 and stride2.t3_3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3_3 == 1 and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
@@ -21084,7 +24574,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -21107,9 +24598,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -21355,9 +24849,9 @@ DESCRIPTION = runtime.Description(
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or split.v == 1 and tile.k >= 64",
                 "gpu.pdl or config.overlap == 'none'",
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -21450,6 +24944,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -21464,20 +24963,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.folded2.x_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -21500,15 +25001,18 @@ DESCRIPTION = runtime.Description(
                     " if operands.folded2.x_hopper_1 == 1 else operands.folded2.x_hopper_1, bytes.x)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
                     " or config.stages_1 == 7 or config.stages_1 == 8"
                 ),
-                "max(launch.elements_4, 1) <= 65536",
-                "config.warps_4 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_4 == 'none'",
+                "max(launch.elements_2, 1) <= 65536",
+                "config.warps_2 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_2 == 'none'",
             ),
             sensible=(
                 "tile.m <= max(next_power_of_2(launch.height), 16)",
@@ -21535,11 +25039,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.v_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -21617,11 +25121,11 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
                 "config.variant_1 != 'hopper' or config.tail_1 == 'whole'",
-                "tile.k_4 <= next_power_of_2(K)",
-                "tile.m_4 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
-                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
-                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "tile.k_2 <= next_power_of_2(K)",
+                "tile.m_2 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_2",
+                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
+                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("t3_3", "T", ("v_slab_length", "M"), role="scratch", strides=("cdiv(M, 16) * 16", "1")),
@@ -22133,9 +25637,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_3_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -22160,9 +25663,15 @@ DESCRIPTION = runtime.Description(
                         "tile.v_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.m_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -22176,13 +25685,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.m_1, M)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -22252,6 +25762,64 @@ DESCRIPTION = runtime.Description(
                             offset="v_slab_start * operands.stride2.w_hopper_1",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="v_slab_start * operands.stride2.w_hopper_1",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="v_slab_start * operands.stride2.w_hopper_1",
+                        ),
+                        runtime.Descriptor(
                             "x_aligned_hopper_1",
                             when=(
                                 "((tile.m_1 if launch.swap_hopper_1 else tile.v_1) if launch.swap_hopper_1"
@@ -22314,6 +25882,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3_3",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -22355,6 +25981,50 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3_3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and M * bytes.t3_3 % 16 == 0 and aligned.t3_3"
+                                " and stride1.t3_3 == 1 and M > 0"
+                                " and describable(v_slab_length, stride2.t3_3, bytes.t3_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t3_3", "stride1.t3_3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and M * bytes.t3_3 % 16 == 0 and aligned.t3_3"
+                                " and stride1.t3_3 == 1 and M > 0"
+                                " and describable(v_slab_length, stride2.t3_3, bytes.t3_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t3_3", "stride1.t3_3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -22380,36 +26050,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_3_tiled",
                     programs=(
-                        "tiles(M, tile.m_2) * tiles(K + ((16 // bytes_of(T)"
-                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512 and K > 0"
+                        "tiles(M, tile.m_4) * tiles(K + ((16 // bytes_of(T)"
+                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512 and K > 0"
                         " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                         " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                         " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T))) else 1) - 1), tile.k_2) if want_dw else 0"
+                        " (16 // bytes_of(T))) else 1) - 1), tile.k_4) if want_dw else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked_3"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T))) else 1) - 1), tile.k_2)"
+                            " (16 // bytes_of(T))) else 1) - 1), tile.k_4)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "config.overlap_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "config.overlap_4",
+                        "tile.k_4",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -22418,9 +26088,9 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
+                        "divides(tile.k_4, K)",
                         (
-                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
@@ -22429,20 +26099,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -22452,20 +26122,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -22474,7 +26144,7 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0) < 16 else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -22836,44 +26506,44 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_dx_tiled",
                     programs=(
-                        "tiles(M, tile.m_4) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
+                        "tiles(M, tile.m_2) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                         " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                        " and tile.k_4 >= 512 and K > 0 and"
+                        " and tile.k_2 >= 512 and K > 0 and"
                         " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
                         " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
-                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_4)"
+                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_2)"
                         " if slab.number == slab.count - 1 and want_dx else 0"
                     ),
-                    warps="config.warps_4",
-                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=("label", "dx", "dx_total"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                             " and (folded2.dx if want_dx else 0) >= 0"
                             " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
-                            " tile.k_4)"
+                            " tile.k_2)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_4",
-                        "config.overlap_4",
-                        "tile.k_4",
+                        "tile.m_2",
+                        "config.overlap_2",
+                        "tile.k_2",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22886,11 +26556,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
                             " else 1"
                         ),
-                        "divides(tile.k_4, K)",
+                        "divides(tile.k_2, K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22902,7 +26572,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22911,7 +26581,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22920,7 +26590,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22932,12 +26602,12 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, folded2.dx if want_dx else 0) < 16 else 1"
                         ),
                         "dtype(T)",
-                        "'evict_first' if config.cache_4 == 'bypass' else ''",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "want_dx",
                         (
                             "(16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22946,7 +26616,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22955,7 +26625,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_2 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22974,7 +26644,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_hopper",
-            digest="1e1b4785ce83",
+            digest="d0ef3d22c456",
             applies=(
                 "v_slab_length * M + (M * K if want_dw else 0) <= 16 *"
                 " max(M + M + M * K + V * K + M + M * K + V * K, 262144) and gpu.capability == 90 and want_dx"
@@ -23018,11 +26688,11 @@ DESCRIPTION = runtime.Description(
             ),
             preferred=(
                 "(M * V > 16 * max(M + M + M * K + V * K + M + M * K + V * K, 262144) or M * V > 134217728"
-                " and V >= 512) and M > 64"
+                " and V >= 512) and M > 64 and not (v_slab_length * bytes_of(T) <= 512 and M * K <= 24576 * gpu.sms)"
             ),
             knobs=(
                 runtime.Knob(
-                    "tile.k_4",
+                    "tile.k_5",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -23040,35 +26710,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_4",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "cache_4",
+                    "cache_5",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_4",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "tile.m_4",
+                    "tile.m_5",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
-                    group="_4",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_5)",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "warps_4",
+                    "warps_5",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
-                    group="_4",
+                    "fit(16, max(launch.elements_5 // 512, min(launch.elements_5 // 128, 4)))",
+                    group="_5",
                 ),
                 runtime.Knob(
-                    "overlap_4",
+                    "overlap_5",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_5) * cdiv(K, tile.k_5) * tile.m_5 * tile.k_5 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_5) * cdiv(K, tile.k_5) * tile.m_5 * tile.k_5 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_4",
+                    group="_5",
                 ),
                 runtime.Knob(
                     "variant_1",
@@ -23148,7 +26818,8 @@ DESCRIPTION = runtime.Description(
                             " else folded2.x) == 1 else (cdiv(K, 16) * 16 if M > 1 else 0)"
                             " if not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
                             " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
-                            " else folded2.x, bytes.x) and v_slab_length > 64 else 'product'"
+                            " else folded2.x, bytes.x) and v_slab_length > 64"
+                            " and not (K * bytes_of(T) <= 512 and v_slab_length * M <= 24576 * gpu.sms) else 'product'"
                         ),
                     ),
                     group="_1",
@@ -23199,7 +26870,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(launch.height_product_1, 128), 16) if config.variant_1 == 'product'"
                         " else fit(max(launch.height_hopper_1, 8), 128)"
@@ -23218,16 +26889,97 @@ DESCRIPTION = runtime.Description(
                             "max(fit(launch.height_product_1,"
                             " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
                             " 16) if config.variant_1 == 'product'"
-                            " else min(next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1) -"
-                            " next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(min(cdiv(launch.height_hopper_1, 4), 96)"
-                            " if launch.height_hopper_1 > 256 else launch.height_hopper_1, 8)), 256)"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256"
+                            " else min(next_power_of_2(max(launch.height_hopper_1, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height_hopper_1 -"
+                            " next_power_of_2(max(launch.height_hopper_1, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height_hopper_1, 8)) > 64"
+                            " else next_power_of_2(max(launch.height_hopper_1, 8)), 256)"
+                        ),
+                        (
+                            "max(fit(launch.height_product_1,"
+                            " min(256 if launch.width_product_1 <= 128 or launch.needs_work_product_1 else 128, 256)),"
+                            " 16) if config.variant_1 == 'product'"
+                            " else (128 if (128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2 +"
+                            " next_power_of_2(max((128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.width_hopper_1, 128), 1) * cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) // 2,"
+                            " 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1) *"
+                            " cdiv(launch.height_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.width_hopper_1, 128), 1), 1)), 64), 8)), 256))"
+                            " if launch.height_hopper_1 > 256 else 16 * cdiv(launch.height_hopper_1, 32)"
+                            " if launch.height_hopper_1 > 128 else fit(max(launch.height_hopper_1, 8), 128)"
                         ),
                     ),
                     group="_1",
@@ -23245,7 +26997,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "('tma' if gpu.tma and (tile.v_1 > 32 and launch.height_product_1 >= 64"
+                        "('tma' if gpu.tma and (tile.v_1 > 32 and launch.height_product_1 > 48"
                         " or not (operands.aligned.w_product_1"
                         " and (operands.stride1.w_product_1 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0"
@@ -23264,7 +27016,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m_1",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
                         "max(fit(fit(launch.width_product_1,"
                         " min((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.is_narrow_product_1"
@@ -23277,13 +27029,15 @@ DESCRIPTION = runtime.Description(
                         " tile.v_1, 256 if tile.v_1 > 32 else 64)), 128 if tile.v_1 > 64"
                         " and not launch.needs_work_product_1 and not launch.is_narrow_product_1 else 64), 16)"
                         " if config.variant_1 == 'product'"
-                        " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128"
+                        " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                        " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                         " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                         " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                        " else min(128, 128 if tile.v_1 > 128"
+                        " else min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                        " and launch.height_hopper_1 > 256"
                         " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                         " next_power_of_2(max(launch.width_hopper_1 - next_power_of_2(max(launch.width_hopper_1, 8))"
                         " // 2, 16)) if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
@@ -23304,14 +27058,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(256, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(256, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(256, 128 if tile.v_1 > 128"
+                            " else min(256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -23332,14 +27088,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(192, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(192, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(192, 128 if tile.v_1 > 128"
+                            " else min(192, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -23360,19 +27118,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(160, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(160, 128 if tile.v_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max(cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -23388,19 +27216,89 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(144, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(144, 128 if tile.v_1 > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128)"
+                            " - next_power_of_2(max(128 if cdiv(max(launch.batches_hopper_1 *"
+                            " cdiv(launch.height_hopper_1, tile.v_1), 1) * cdiv(launch.width_hopper_1, 256), gpu.sms)"
+                            " > 3 else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width_hopper_1,"
+                            " max((cdiv(max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1) *"
+                            " cdiv(launch.width_hopper_1, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches_hopper_1 * cdiv(launch.height_hopper_1, tile.v_1), 1), 1)), 64), 128,"
+                            " 8)), 256, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
-                            " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)"
+                            " else next_power_of_2(max(launch.width_hopper_1, 8)))"
                         ),
                         (
                             "max(fit(fit(launch.width_product_1,"
@@ -23416,14 +27314,16 @@ DESCRIPTION = runtime.Description(
                             " launch.accumulators_product_1 // tile.v_1, 256 if tile.v_1 > 32 else 64)), 128"
                             " if tile.v_1 > 64 and not launch.needs_work_product_1"
                             " and not launch.is_narrow_product_1 else 64), 16) if config.variant_1 == 'product'"
-                            " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128"
+                            " else max(next_power_of_2(min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64"
+                            " and tile.v_1 < 128 and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width_hopper_1, 8)) > 64"
                             " else next_power_of_2(max(launch.width_hopper_1, 8)), 256)), 128)"
                             " if not (tile.v_1 == 128 or tile.v_1 == 256)"
-                            " else min(128, 128 if tile.v_1 > 128"
+                            " else min(128, 128 if tile.v_1 > 128 or tile.v_1 > 64 and tile.v_1 < 128"
+                            " and launch.height_hopper_1 > 256"
                             " else 256, next_power_of_2(max(launch.width_hopper_1, 8)) // 2 +"
                             " next_power_of_2(max(launch.width_hopper_1 -"
                             " next_power_of_2(max(launch.width_hopper_1, 8)) // 2, 16))"
@@ -23600,14 +27500,16 @@ DESCRIPTION = runtime.Description(
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1) else 2"
                         " if (hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
                         " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
                         " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
                         " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
+                        " launch.stage_bytes_hopper_1, 5, launch.steps_hopper_1 + 1)"
+                        " else 4, max(hopper.main_hopper_1 //"
+                        " (32 if launch.width_hopper_1 % 16 == 0 or launch.swap_hopper_1 else 64), 1))"
                     ),
                     group="_1",
                 ),
@@ -23645,7 +27547,7 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
@@ -23663,35 +27565,35 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)",
-                    group="_2",
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements_2 // 512, min(launch.elements_2 // 128, 4)))",
-                    group="_2",
+                    "fit(16, max(launch.elements_4 // 512, min(launch.elements_4 // 128, 4)))",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        "('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands",
@@ -23732,91 +27634,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -23834,7 +27902,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.m if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -23865,12 +27933,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -23882,18 +27950,18 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_5)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) +"
-                " (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " (estimate.part0_5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_5 == 'bypass' else 1.0) / max(estimate.part0_5, 1.0), 0.0)"
                 " if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part19_4, estimate.part25_4,"
-                " (estimate.part26_4 * (estimate.part27_4 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part24_4 *"
-                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part18_4) +"
-                " max(estimate.part26_4 * estimate.part27_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28_4) + fitted.nest_not_overlapped *"
-                " (estimate.part19_4 + estimate.part25_4 + estimate.part28_4) if want_dx else 0.0) + float(slab.count)"
+                " estimate.part19_5, estimate.part25_5,"
+                " (estimate.part26_5 * (estimate.part27_5 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part24_5 *"
+                " max(float(config.warps_5) / 4.0, fitted.nest_instruction_latency) + estimate.part18_5) +"
+                " max(estimate.part26_5 * estimate.part27_5 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28_5) + fitted.nest_not_overlapped *"
+                " (estimate.part19_5 + estimate.part25_5 + estimate.part28_5) if want_dx else 0.0) + float(slab.count)"
                 " * ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
@@ -23930,17 +27998,17 @@ DESCRIPTION = runtime.Description(
                 " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
                 " float(4 * split.k_1 * launch.batches_hopper_1 * launch.height_hopper_1 * launch.width_hopper_1) /"
                 " rate.l2 if split.k_1 > 1 else 0.0)) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_2 +"
-                " (0.0 + (estimate.part0_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_2, 1.0), 0.0)"
-                " if want_dw else 0.0))) / rate.memory, estimate.part17_2, estimate.part23_2,"
-                " (estimate.part24_2 * (estimate.part25_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_2) +"
-                " max(estimate.part24_2 * estimate.part25_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_2 + estimate.part23_2 + estimate.part26_2) if want_dw else 0.0) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + estimate.part0_4 +"
+                " (0.0 + (estimate.part0_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_4, 1.0), 0.0)"
+                " if want_dw else 0.0))) / rate.memory, estimate.part17_4, estimate.part23_4,"
+                " (estimate.part24_4 * (estimate.part25_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_4) +"
+                " max(estimate.part24_4 * estimate.part25_4 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_4 + estimate.part23_4 + estimate.part26_4) if want_dw else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(V * K) *"
                 " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -23967,148 +28035,148 @@ DESCRIPTION = runtime.Description(
             ),
             slabs="slab.count",
             terms=(
-                ("launch.elements_4", "tile.m_4 * tile.k_4"),
-                ("estimate.part0_4", "float(M * K * 4)"),
-                ("estimate.part1_4", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_5", "tile.m_5 * tile.k_5"),
+                ("estimate.part0_5", "float(M * K * 4)"),
+                ("estimate.part1_5", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_4",
+                    "estimate.part2_5",
                     (
-                        "estimate.part1_4 if want_dx and gcd(16, K, stride2.dx_total if want_dx else 0) <"
-                        " estimate.part1_4 and tile.k_4 >= 512 and K > 0"
+                        "estimate.part1_5 if want_dx and gcd(16, K, stride2.dx_total if want_dx else 0) <"
+                        " estimate.part1_5 and tile.k_5 >= 512 and K > 0"
                         " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
-                        " and (folded2.dx if want_dx else 0) % estimate.part1_4 =="
-                        " (stride2.dx_total if want_dx else 0) % estimate.part1_4) else 1"
+                        " and (folded2.dx if want_dx else 0) % estimate.part1_5 =="
+                        " (stride2.dx_total if want_dx else 0) % estimate.part1_5) else 1"
                     ),
                 ),
-                ("estimate.part3_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part2_4 - 1), tile.k_4)"),
-                ("estimate.part4_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
-                ("estimate.part5_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
-                ("estimate.part6_4", "1.0 * estimate.part5_4 * estimate.part4_4 * 4.0"),
+                ("estimate.part3_5", "tiles(M, tile.m_5) * tiles(K + (estimate.part2_5 - 1), tile.k_5)"),
+                ("estimate.part4_5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_5))"),
+                ("estimate.part5_5", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_5))"),
+                ("estimate.part6_5", "1.0 * estimate.part5_5 * estimate.part4_5 * 4.0"),
                 (
-                    "estimate.part7_4",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
+                    "estimate.part7_5",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_5)",
                 ),
-                ("estimate.part8_4", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
-                ("estimate.part9_4", "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"),
+                ("estimate.part8_5", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
+                ("estimate.part9_5", "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)"),
                 (
-                    "estimate.part10_4",
+                    "estimate.part10_5",
                     (
-                        "max(1 if estimate.part2_4 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
-                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part9_4"
-                        " if estimate.part9_4 < 16 else 1, 1)"
+                        "max(1 if estimate.part2_5 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part9_5"
+                        " if estimate.part9_5 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11_4", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
+                ("estimate.part11_5", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
                 (
-                    "estimate.part12_4",
+                    "estimate.part12_5",
                     (
-                        "max(min(min(estimate.part10_4 if estimate.part8_4 < 16 else estimate.part8_4, 16, 4)"
-                        " if stride2.dx_total == 1 else 1, tile.m_4),"
-                        " min(min(estimate.part10_4 if estimate.part11_4 < 16 else estimate.part11_4, 16, 4)"
-                        " if stride1.dx_total == 1 else 1, tile.k_4), min(estimate.part2_4, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part13_4",
-                    (
-                        "max(min(estimate.part12_4 if want_dx"
-                        " else 0, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part10_5 if estimate.part8_5 < 16 else estimate.part8_5, 16, 4)"
+                        " if stride2.dx_total == 1 else 1, tile.m_5),"
+                        " min(min(estimate.part10_5 if estimate.part11_5 < 16 else estimate.part11_5, 16, 4)"
+                        " if stride1.dx_total == 1 else 1, tile.k_5), min(estimate.part2_5, 4))"
                     ),
                 ),
                 (
-                    "estimate.part14_4",
-                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part13_4, tile.k_4)))",
-                ),
-                (
-                    "estimate.part15_4",
+                    "estimate.part13_5",
                     (
-                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part13_4))) *"
-                        " estimate.part14_4"
+                        "max(min(estimate.part12_5 if want_dx"
+                        " else 0, tile.m_5 * tile.k_5 // (config.warps_5 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part16_4",
+                    "estimate.part14_5",
+                    "cdiv(tile.m_5, min(tile.m_5, cdiv(config.warps_5 * gpu.warp_size * estimate.part13_5, tile.k_5)))",
+                ),
+                (
+                    "estimate.part15_5",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part7_4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_4) + ((1.0 if estimate.part12_4 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part15_4) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14_4, estimate.part15_4))) + 1.0"
+                        "cdiv(tile.k_5, min(config.warps_5 * gpu.warp_size, cdiv(tile.k_5, estimate.part13_5))) *"
+                        " estimate.part14_5"
                     ),
                 ),
                 (
-                    "estimate.part17_4",
-                    "min(min(estimate.part16_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                    "estimate.part16_5",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part7_5 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_5) + ((1.0 if estimate.part12_5 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part15_5) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14_5, estimate.part15_5))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part18_4",
+                    "estimate.part17_5",
+                    "min(min(estimate.part16_5, 255.0), rate.registers / float(config.warps_5 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part18_5",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_4 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_4 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part4_5 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_5 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + (estimate.part6_4 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4_4 if stride2.dx_total == 1 else 1.0), estimate.part5_4 *"
-                        " (estimate.part4_4 if estimate.part5_4 >= float(stride2.dx_total) else 1.0)"
+                        " + (estimate.part6_5 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part4_5 if stride2.dx_total == 1 else 1.0), estimate.part5_5 *"
+                        " (estimate.part4_5 if estimate.part5_5 >= float(stride2.dx_total) else 1.0)"
                         " if stride1.dx_total == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5_4 * estimate.part4_4 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4_4 if folded2.dx == 1 else 1.0),"
-                        " estimate.part5_4 * (estimate.part4_4 if estimate.part5_4 >= float(folded2.dx) else 1.0)"
+                        " (1.0 * estimate.part5_5 * estimate.part4_5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4_5 if folded2.dx == 1 else 1.0),"
+                        " estimate.part5_5 * (estimate.part4_5 if estimate.part5_5 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16_4 - estimate.part17_4) *"
-                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part16_5 - estimate.part17_5) *"
+                        " float(config.warps_5 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19_4", "float(cdiv(estimate.part3_4, gpu.sms)) * estimate.part18_4 / rate.clock"),
-                ("estimate.part20_4", "fitted.nest_peeled * float(estimate.part15_4) if estimate.part2_4 > 1 else 0.0"),
-                ("estimate.part21_4", "gcd(16, stride1.dx if want_dx else 0, M)"),
-                ("estimate.part22_4", "gcd(16, folded2.dx if want_dx else 0, K)"),
+                ("estimate.part19_5", "float(cdiv(estimate.part3_5, gpu.sms)) * estimate.part18_5 / rate.clock"),
+                ("estimate.part20_5", "fitted.nest_peeled * float(estimate.part15_5) if estimate.part2_5 > 1 else 0.0"),
+                ("estimate.part21_5", "gcd(16, stride1.dx if want_dx else 0, M)"),
+                ("estimate.part22_5", "gcd(16, folded2.dx if want_dx else 0, K)"),
                 (
-                    "estimate.part23_4",
+                    "estimate.part23_5",
                     (
-                        "max(min(min(estimate.part10_4 if estimate.part21_4 < 16"
-                        " else estimate.part21_4, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_4),"
-                        " min(min(estimate.part10_4 if estimate.part22_4 < 16"
-                        " else estimate.part22_4, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_4),"
-                        " min(estimate.part2_4, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part10_5 if estimate.part21_5 < 16"
+                        " else estimate.part21_5, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_5),"
+                        " min(min(estimate.part10_5 if estimate.part22_5 < 16"
+                        " else estimate.part22_5, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_5),"
+                        " min(estimate.part2_5, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part24_4",
+                    "estimate.part24_5",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14_4 * 2 + estimate.part15_4 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_4, estimate.part7_4)) +"
-                        " (0.0 if min(estimate.part7_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_4))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_4, estimate.part12_4)) +"
-                        " estimate.part20_4) / 1.0 if want_dx else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15_4, estimate.part23_4)) + estimate.part20_4"
-                        " + (0.0 if min(estimate.part23_4, cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size))"
-                        " == estimate.part13_4 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15_4))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part14_5 * 2 + estimate.part15_5 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_5, estimate.part7_5)) +"
+                        " (0.0 if min(estimate.part7_5, cdiv(tile.m_5, config.warps_5 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_5))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_5, estimate.part12_5)) +"
+                        " estimate.part20_5) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_5, estimate.part23_5)) + estimate.part20_5"
+                        " + (0.0 if min(estimate.part23_5, cdiv(tile.k_5 * tile.m_5, config.warps_5 * gpu.warp_size))"
+                        " == estimate.part13_5 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part15_5))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part25_4",
+                    "estimate.part25_5",
                     (
-                        "float(cdiv(estimate.part3_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part24_4 /"
+                        "float(cdiv(estimate.part3_5, gpu.sms) * config.warps_5 * gpu.warp_size) * estimate.part24_5 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part26_4",
+                    "estimate.part26_5",
                     (
-                        "max(float(cdiv(estimate.part3_4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17_4, rate.threads) /"
-                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part4_4 * 8.0 + (estimate.part6_4 if want_dx else 0.0)),"
+                        "max(float(cdiv(estimate.part3_5, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part17_5, rate.threads) /"
+                        " float(config.warps_5 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part4_5 * 8.0 + (estimate.part6_5 if want_dx else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28_4", "float(estimate.part3_4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27_5", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28_5", "float(estimate.part3_5) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -24587,10 +28655,47 @@ DESCRIPTION = runtime.Description(
                     "hopper.main_hopper_1",
                     (
                         "fit(tile.v_1 if launch.swap_hopper_1 else tile.m_1, tile.v_1 if launch.swap_hopper_1"
-                        " else tile.m_1)"
+                        " else tile.m_1) if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest_hopper_1", "(tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1"),
+                (
+                    "hopper.rest_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1,"
+                        " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1, (tile.v_1 if launch.swap_hopper_1 else tile.m_1) -"
+                        " hopper.main_hopper_1 - hopper.rest_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3_hopper_1",
+                    (
+                        "fit((tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1,"
+                        " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1)"
+                        " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) - hopper.main_hopper_1 -"
+                        " hopper.rest_hopper_1 - hopper.rest_2_hopper_1 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined_hopper_1",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) > 1 and tile.k_1 * launch.bytes_hopper_1 == 128"
+                        " and not (launch.swap_hopper_1 and gpu.tma and operands.stride2.w_hopper_1 == 1"
+                        " or not launch.swap_hopper_1 and gpu.tma and operands.folded2.x_hopper_1 == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager_hopper_1",
                     (
@@ -24639,9 +28744,16 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying_hopper_1",
                     (
                         "estimate.gemm.steps_hopper_1 * float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
-                        " ((max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2) if hopper.main_hopper_1 > 0"
-                        " else 0) + (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2)"
-                        " if hopper.rest_hopper_1 > 0 else 0))) *"
+                        " (max(tile.v_1 if launch.swap_hopper_1"
+                        " else tile.m_1, 32 + (tile.v_1 if launch.swap_hopper_1 else tile.m_1) // 2)"
+                        " if hopper.is_joined_hopper_1 > 0"
+                        " else (max(hopper.main_hopper_1, 32 + hopper.main_hopper_1 // 2)"
+                        " if hopper.main_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_hopper_1, 32 + hopper.rest_hopper_1 // 2) if hopper.rest_hopper_1 > 0"
+                        " else 0) + (max(hopper.rest_2_hopper_1, 32 + hopper.rest_2_hopper_1 // 2)"
+                        " if hopper.rest_2_hopper_1 > 0 else 0) +"
+                        " (max(hopper.rest_3_hopper_1, 32 + hopper.rest_3_hopper_1 // 2)"
+                        " if hopper.rest_3_hopper_1 > 0 else 0))) *"
                         " (0.0 + float(tile.k_1 * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -24678,9 +28790,9 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
                         " estimate.gemm.fetching_hopper_1) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -24689,11 +28801,12 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns_hopper_1 + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -24702,7 +28815,55 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))) -"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0))) + (estimate.gemm.turns_hopper_1 - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)) -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
                         " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
@@ -24711,10 +28872,11 @@ DESCRIPTION = runtime.Description(
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
                         " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
-                        " estimate.gemm.fetching_hopper_1), 0.0) if config.pingpong_1 == 'yes'"
-                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy_hopper_1 +"
-                        " (fitted.gemm_hopper_partials if split.k_1 > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v_1 * tile.m_1) * (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " estimate.gemm.fetching_hopper_1) / 2.0, 0.0)) / estimate.gemm.turns_hopper_1"
+                        " if config.pingpong_1 == 'yes' else fitted.gemm_hopper_tile_cycles /"
+                        " estimate.gemm.occupancy_hopper_1 +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
                         " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
                         " (1 if not given.smoothing else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -24723,33 +28885,60 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
                         " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))))"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0))))"
+                        " if split.k_1 > 1 else float((tile.m_1 if launch.swap_hopper_1 else tile.v_1) *"
+                        " (config.pieces_1 + 1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                        " min(hopper.rest_3_hopper_1, 1) - 1)) / 128.0 * fitted.gemm_hopper_piece_cycles +"
+                        " fitted.gemm_hopper_epilogue * (float(tile.v_1 * tile.m_1) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k_1 > 1"
+                        " else float((32 if given.softcap else 0) + 16 + (2 if given.smoothing else 0) +"
+                        " (1 if not given.smoothing else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and M * bytes.t3_3 % 16 == 0 and aligned.t3_3 and stride1.t3_3 == 1"
+                        " and M > 0 and describable(v_slab_length, stride2.t3_3, bytes.t3_3) or aligned.t3_3"
+                        " and (stride1.t3_3 == 1 and M % 16 == 0 and stride2.t3_3 % 16 == 0 or stride2.t3_3 == 1"
+                        " and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(M, 16) if stride1.t3_3 == 1 else 16 if stride2.t3_3 == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.v_1 * tile.m_1) *"
+                        " min(estimate.gemm.tiles_hopper_1 * float(split.k_1), float(gpu.sms)) * rate.clock /"
+                        " rate.memory - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying_hopper_1 +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading_hopper_1 +"
+                        " fitted.gemm_hopper_contention * estimate.gemm.computing_hopper_1,"
+                        " estimate.gemm.loading_hopper_1, estimate.gemm.computing_hopper_1,"
+                        " (0.0 + estimate.gemm.steps_hopper_1 *"
+                        " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (0.0 / float(config.unroll_1)))) / estimate.gemm.occupancy_hopper_1,"
+                        " estimate.gemm.steps_hopper_1 * fitted.gemm_hopper_gather_cycles * 0.0,"
+                        " estimate.gemm.fetching_hopper_1), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
-                ("launch.elements_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_2", "float(M * K * bytes_of(T))"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
+                ("launch.elements_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_4", "float(M * K * bytes_of(T))"),
                 (
-                    "estimate.part1_2",
+                    "estimate.part1_4",
                     (
-                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                        "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                         " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                         " and (stride2.x_masked_3 if want_dw else 0) >= 0"
@@ -24757,128 +28946,128 @@ DESCRIPTION = runtime.Description(
                         " (16 // bytes_of(T))) else 1"
                     ),
                 ),
-                ("estimate.part2_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part1_2 - 1), tile.k_2)"),
-                ("estimate.part3_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
-                ("estimate.part4_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_2", "1.0 * estimate.part4_2 * estimate.part3_2 * float(bytes_of(T))"),
+                ("estimate.part2_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part1_4 - 1), tile.k_4)"),
+                ("estimate.part3_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
+                ("estimate.part4_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_4", "1.0 * estimate.part4_4 * estimate.part3_4 * float(bytes_of(T))"),
                 (
-                    "estimate.part6_2",
-                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_2)",
+                    "estimate.part6_4",
+                    "min(min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 2) if folded1.label == 1 else 1, tile.m_4)",
                 ),
-                ("estimate.part7_2", "gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"),
+                ("estimate.part7_4", "gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"),
                 (
-                    "estimate.part8_2",
+                    "estimate.part8_4",
                     (
-                        "max(1 if estimate.part1_2 > 1 else 0 if stride1.x == 1"
+                        "max(1 if estimate.part1_4 > 1 else 0 if stride1.x == 1"
                         " and (not want_dw or stride1.x_masked_3 == 1) and K > 0 and K % 2 == 1"
-                        " else estimate.part7_2 if estimate.part7_2 < 16 else 1, 1)"
+                        " else estimate.part7_4 if estimate.part7_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9_2", "min(estimate.part1_2, 16 // bytes_of(T))"),
+                ("estimate.part9_4", "min(estimate.part1_4, 16 // bytes_of(T))"),
                 (
-                    "estimate.part10_2",
+                    "estimate.part10_4",
                     (
-                        "max(min(min(estimate.part8_2 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if gcd(16, folded2.x, K) < 16"
-                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
-                    ),
-                ),
-                (
-                    "estimate.part11_2",
-                    "max(min(estimate.part10_2, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12_2",
-                    "cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_2, tile.k_2)))",
-                ),
-                (
-                    "estimate.part13_2",
-                    (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part11_2))) *"
-                        " estimate.part12_2"
+                        "max(min(min(estimate.part8_4 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if gcd(16, folded2.x, K) < 16"
+                        " else gcd(16, folded2.x, K), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part14_2",
+                    "estimate.part11_4",
+                    "max(min(estimate.part10_4, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part12_4",
+                    "cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size * estimate.part11_4, tile.k_4)))",
+                ),
+                (
+                    "estimate.part13_4",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part6_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_2) + (float(bytes_of(T)) / 4.0 if estimate.part10_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13_2) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part12_2, estimate.part13_2))) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part11_4))) *"
+                        " estimate.part12_4"
                     ),
                 ),
                 (
-                    "estimate.part15_2",
-                    "min(min(estimate.part14_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_4",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part6_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12_4) + (float(bytes_of(T)) / 4.0 if estimate.part10_4 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_4) + 0.0 + fitted.nest_registers"
+                        " * float(max(estimate.part12_4, estimate.part13_4))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_2",
+                    "estimate.part15_4",
+                    "min(min(estimate.part14_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_2 if folded1.label == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_4 if folded1.label == 1 else 1.0) *"
                         " 8.0)) * (fitted.nest_l1_hit if float(M * 8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part5_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3_2 if folded2.x == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(folded2.x) else 1.0) if stride1.x == 1"
+                        " + estimate.part5_4 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_4 if folded2.x == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(folded2.x) else 1.0) if stride1.x == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part5_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3_2 if stride2.x_masked_3 == 1 else 1.0), estimate.part4_2 *"
-                        " (estimate.part3_2 if estimate.part4_2 >= float(stride2.x_masked_3) else 1.0)"
+                        " (estimate.part5_4 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part3_4 if stride2.x_masked_3 == 1 else 1.0), estimate.part4_4 *"
+                        " (estimate.part3_4 if estimate.part4_4 >= float(stride2.x_masked_3) else 1.0)"
                         " if stride1.x_masked_3 == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_2 - estimate.part15_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_4 - estimate.part15_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part17_2", "float(cdiv(estimate.part2_2, gpu.sms)) * estimate.part16_2 / rate.clock"),
-                ("estimate.part18_2", "fitted.nest_peeled * float(estimate.part13_2) if estimate.part1_2 > 1 else 0.0"),
-                ("estimate.part19_2", "gcd(16, stride1.x_masked_3 if want_dw else 0, M)"),
-                ("estimate.part20_2", "gcd(16, stride2.x_masked_3 if want_dw else 0, K)"),
+                ("estimate.part17_4", "float(cdiv(estimate.part2_4, gpu.sms)) * estimate.part16_4 / rate.clock"),
+                ("estimate.part18_4", "fitted.nest_peeled * float(estimate.part13_4) if estimate.part1_4 > 1 else 0.0"),
+                ("estimate.part19_4", "gcd(16, stride1.x_masked_3 if want_dw else 0, M)"),
+                ("estimate.part20_4", "gcd(16, stride2.x_masked_3 if want_dw else 0, K)"),
                 (
-                    "estimate.part21_2",
+                    "estimate.part21_4",
                     (
-                        "max(min(min(estimate.part8_2 if estimate.part19_2 < 16"
-                        " else estimate.part19_2, 16, 16 // bytes_of(T)) if stride2.x_masked_3 == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part8_2 if estimate.part20_2 < 16"
-                        " else estimate.part20_2, 16, 16 // bytes_of(T)) if stride1.x_masked_3 == 1 else 1, tile.k_2),"
-                        " estimate.part9_2)"
+                        "max(min(min(estimate.part8_4 if estimate.part19_4 < 16"
+                        " else estimate.part19_4, 16, 16 // bytes_of(T)) if stride2.x_masked_3 == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part8_4 if estimate.part20_4 < 16"
+                        " else estimate.part20_4, 16, 16 // bytes_of(T)) if stride1.x_masked_3 == 1 else 1, tile.k_4),"
+                        " estimate.part9_4)"
                     ),
                 ),
                 (
-                    "estimate.part22_2",
+                    "estimate.part22_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_2 * 2 + estimate.part13_2 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_2, estimate.part6_2)) +"
-                        " (0.0 if min(estimate.part6_2, cdiv(tile.m_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part10_2)) + estimate.part18_2)"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_2, estimate.part21_2)) +"
-                        " estimate.part18_2 + (0.0 if min(estimate.part21_2,"
-                        " cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) == estimate.part11_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_2))) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part12_4 * 2 + estimate.part13_4 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_4, estimate.part6_4)) +"
+                        " (0.0 if min(estimate.part6_4, cdiv(tile.m_4, config.warps_4 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_4))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part10_4)) + estimate.part18_4)"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_4, estimate.part21_4)) +"
+                        " estimate.part18_4 + (0.0 if min(estimate.part21_4,"
+                        " cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) == estimate.part11_4"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_4))) / 1.0"
                         " if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_2",
+                    "estimate.part23_4",
                     (
-                        "float(cdiv(estimate.part2_2, gpu.sms) * config.warps_2 * gpu.warp_size) * estimate.part22_2 /"
+                        "float(cdiv(estimate.part2_4, gpu.sms) * config.warps_4 * gpu.warp_size) * estimate.part22_4 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_2",
+                    "estimate.part24_4",
                     (
-                        "max(float(cdiv(estimate.part2_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part3_2 * 8.0 + estimate.part5_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part2_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part3_4 * 8.0 + estimate.part5_4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_2", "float(estimate.part2_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_4", "float(estimate.part2_4) * fitted.nest_dispatch / rate.clock"),
                 ("aligned.dx_total", "True"),
                 ("bytes.dx_total", "4"),
                 ("stride2.dx_total", "K if M > 1 else 0"),
@@ -25181,7 +29370,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t3_3 and (stride1.t3_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and M % (16 // bytes_of(T)) == 0 and stride2.t3_3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t3_3 == 1 and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0)"
@@ -25203,7 +29395,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -25226,9 +29419,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -25243,8 +29439,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.v)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.v * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t3_3 == 1 or not launch.swap and gpu.tma"
+                        " and operands.stride1.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -25278,8 +29511,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.v * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -25312,8 +29549,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dx or aligned.dx_total"
@@ -25322,25 +29571,29 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if not want_dx or aligned.dx_total"
-                        " and (stride1.dx_total == 1 and K % 16 == 0"
-                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
-                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dx or aligned.dx_total"
@@ -25349,7 +29602,51 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0)))))"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -25382,6 +29679,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -25391,14 +29689,14 @@ DESCRIPTION = runtime.Description(
                 "tile.v * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t3_3 == 1 else tile.v) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t3_3 == 1 else tile.v) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
-                    " else tile.v) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.v) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -25414,9 +29712,9 @@ DESCRIPTION = runtime.Description(
                     " and describable(v_slab_length if operands.stride1.w == 1 else K, operands.stride2.w"
                     " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
                 ),
-                "max(launch.elements_2, 1) <= 65536",
-                "config.warps_2 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_2 == 'none'",
+                "max(launch.elements_4, 1) <= 65536",
+                "config.warps_4 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_4 == 'none'",
                 "config.variant_1 != 'product' or launch.shared_bytes_product_1 <= gpu.shared_bytes",
                 "config.variant_1 != 'product' or launch.registers_product_1 <= 512",
                 "config.variant_1 != 'product' or tile.k_1 >= max(16, 32 // bytes_of(T))",
@@ -25509,6 +29807,11 @@ DESCRIPTION = runtime.Description(
                     " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                (
+                    "config.variant_1 != 'hopper' or hopper.is_joined_hopper_1 > 0"
+                    " or hopper.main_hopper_1 + hopper.rest_hopper_1 =="
+                    " (tile.v_1 if launch.swap_hopper_1 else tile.m_1)"
+                ),
                 "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
@@ -25523,20 +29826,22 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
                 (
                     "config.variant_1 != 'hopper' or (((tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
-                    " if not launch.swap_hopper_1 else hopper.rest_hopper_1"
-                    " if 1 + min(hopper.rest_hopper_1, 1) > 1 else hopper.main_hopper_1) if gpu.tma"
+                    " if not launch.swap_hopper_1 else"
+                    " min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1)) if gpu.tma"
                     " and operands.stride2.w_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (((tile.m_1 if launch.swap_hopper_1 else tile.v_1)"
-                    " if launch.swap_hopper_1 else hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1) if gpu.tma and operands.folded2.x_hopper_1 == 1 else tile.k_1) *"
-                    " bytes_of(T) >= 32"
+                    " if launch.swap_hopper_1 else min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1)) if gpu.tma"
+                    " and operands.folded2.x_hopper_1 == 1 else tile.k_1) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or (64 if launch.swap_hopper_1"
-                    " else min(hopper.rest_hopper_1 if 1 + min(hopper.rest_hopper_1, 1) > 1"
-                    " else hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)) * bytes_of(T) >= 32"
+                    " else min((tile.v_1 if launch.swap_hopper_1 else tile.m_1) &"
+                    " -(tile.v_1 if launch.swap_hopper_1 else tile.m_1), hopper.main_hopper_1, hopper.main_hopper_1 //"
+                    " config.pieces_1)) * bytes_of(T) >= 32"
                 ),
                 (
                     "config.variant_1 != 'hopper' or gpu.capability == 90"
@@ -25559,15 +29864,18 @@ DESCRIPTION = runtime.Description(
                     " if operands.folded2.x_hopper_1 == 1 else operands.folded2.x_hopper_1, bytes.x)"
                 ),
                 "config.variant_1 != 'hopper' or config.grid_1 == 'persistent' or config.grid_1 == 'paired'",
-                "config.variant_1 != 'hopper' or tile.k_1 == 64 or tile.k_1 == 128 or tile.k_1 == 256",
+                (
+                    "config.variant_1 != 'hopper' or tile.k_1 == 32 or tile.k_1 == 64 or tile.k_1 == 128"
+                    " or tile.k_1 == 256"
+                ),
                 (
                     "config.variant_1 != 'hopper' or config.stages_1 == 2 or config.stages_1 == 3"
                     " or config.stages_1 == 4 or config.stages_1 == 5 or config.stages_1 == 6"
                     " or config.stages_1 == 7 or config.stages_1 == 8"
                 ),
-                "max(launch.elements_4, 1) <= 65536",
-                "config.warps_4 * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap_4 == 'none'",
+                "max(launch.elements_5, 1) <= 65536",
+                "config.warps_5 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_5 == 'none'",
             ),
             sensible=(
                 "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
@@ -25582,11 +29890,11 @@ DESCRIPTION = runtime.Description(
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
                     " and stride1.w * bytes.w % 16 == 0))"
                 ),
-                "tile.k_2 <= next_power_of_2(K)",
-                "tile.m_2 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_2",
-                "config.warps_2 == 1 or 2 * config.warps_2 * gpu.warp_size <= launch.elements_2",
-                "launch.elements_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "tile.k_4 <= next_power_of_2(K)",
+                "tile.m_4 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
+                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
+                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
                 "config.variant_1 != 'product' or tile.v_1 <= max(next_power_of_2(launch.height_product_1), 16)",
                 "config.variant_1 != 'product' or tile.v_1 >= min(next_power_of_2(launch.height_product_1) // 2, 64)",
                 "config.variant_1 != 'product' or tile.m_1 <= max(next_power_of_2(launch.width_product_1), 16)",
@@ -25664,11 +29972,11 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'hopper' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'hopper' or config.warps_1 == 2",
                 "config.variant_1 != 'hopper' or config.tail_1 == 'whole'",
-                "tile.k_4 <= next_power_of_2(K)",
-                "tile.m_4 <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_4",
-                "config.warps_4 == 1 or 2 * config.warps_4 * gpu.warp_size <= launch.elements_4",
-                "launch.elements_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "tile.k_5 <= next_power_of_2(K)",
+                "tile.m_5 <= next_power_of_2(M)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M)) <= launch.elements_5",
+                "config.warps_5 == 1 or 2 * config.warps_5 * gpu.warp_size <= launch.elements_5",
+                "launch.elements_5 <= 128 * config.warps_5 * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("t3_3", "T", ("v_slab_length", "M"), role="scratch", strides=("cdiv(M, 16) * 16", "1")),
@@ -26180,9 +30488,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_t3_3_hopper",
                     programs=(
-                        "(min(split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1,"
-                        " launch.resident_hopper_1 * gpu.sms) if launch.resident_hopper_1"
-                        " else split.k_1 * tiles(v_slab_length, tile.v_1) * launch.column_tiles_hopper_1)"
+                        "cdiv(split.k_1 * launch.tiles_hopper_1,"
+                        " max(cdiv(split.k_1 * launch.tiles_hopper_1, launch.resident_hopper_1 * gpu.sms), 1))"
                         " if config.variant_1 == 'hopper' else 0"
                     ),
                     warps="4",
@@ -26207,9 +30514,15 @@ DESCRIPTION = runtime.Description(
                         "tile.v_1",
                         "hopper.main_hopper_1",
                         "hopper.rest_hopper_1",
-                        "1 + min(hopper.rest_hopper_1, 1)",
+                        "hopper.rest_2_hopper_1",
+                        "hopper.rest_3_hopper_1",
+                        (
+                            "1 + min(hopper.rest_hopper_1, 1) + min(hopper.rest_2_hopper_1, 1) +"
+                            " min(hopper.rest_3_hopper_1, 1)"
+                        ),
                         "tile.k_1",
                         "gpu.tma and operands.stride2.w_hopper_1 == 1",
+                        "hopper.is_joined_hopper_1 > 0",
                         "tile.m_1",
                         "gpu.tma and operands.folded2.x_hopper_1 == 1",
                         "config.pingpong_1 == 'yes'",
@@ -26223,13 +30536,14 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m_1)",
                         "min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         "min(hopper.rest_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
+                        "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)",
                         (
                             "(tile.m_1 if launch.swap_hopper_1 else tile.v_1) //"
                             " ((1 if config.pingpong_1 == 'yes' else 2) * 64)"
                         ),
                         "config.pieces_1",
                         "config.unroll_1",
-                        "divides(tile.m_1, M)",
                         "given.softcap",
                         "given.z_loss",
                         "given.smoothing",
@@ -26299,6 +30613,64 @@ DESCRIPTION = runtime.Description(
                             offset="v_slab_start * operands.stride2.w_hopper_1",
                         ),
                         runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="v_slab_start * operands.stride2.w_hopper_1",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_hopper_1",
+                            when="(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.stride2.w_hopper_1 == 1 else v_slab_length",
+                                "v_slab_length if operands.stride2.w_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride2.w_hopper_1"
+                                ),
+                                (
+                                    "operands.stride2.w_hopper_1 if operands.stride2.w_hopper_1 == 1"
+                                    " else operands.stride1.w_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.stride2.w_hopper_1 == 1 else 0"
+                                    " if not launch.swap_hopper_1 else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if not launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.stride2.w_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="v_slab_start * operands.stride2.w_hopper_1",
+                        ),
+                        runtime.Descriptor(
                             "x_aligned_hopper_1",
                             when=(
                                 "((tile.m_1 if launch.swap_hopper_1 else tile.v_1) if launch.swap_hopper_1"
@@ -26361,6 +30733,64 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_2_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_2_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned_hopper_1",
+                            when="(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1) > 0",
+                            shape=(
+                                "K if operands.folded2.x_hopper_1 == 1 else M",
+                                "M if operands.folded2.x_hopper_1 == 1 else K",
+                            ),
+                            strides=(
+                                (
+                                    "operands.stride1.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.folded2.x_hopper_1"
+                                ),
+                                (
+                                    "operands.folded2.x_hopper_1 if operands.folded2.x_hopper_1 == 1"
+                                    " else operands.stride1.x_hopper_1"
+                                ),
+                            ),
+                            block=(
+                                (
+                                    "tile.k_1 if operands.folded2.x_hopper_1 == 1 else 0 if launch.swap_hopper_1"
+                                    " else hopper.rest_3_hopper_1"
+                                ),
+                                (
+                                    "(0 if launch.swap_hopper_1 else hopper.rest_3_hopper_1)"
+                                    " if operands.folded2.x_hopper_1 == 1 else tile.k_1"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "t3_3",
                             when=(
                                 "split.k_1 == 1 and min(hopper.main_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
@@ -26402,6 +30832,50 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "t3_3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_2_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and M * bytes.t3_3 % 16 == 0 and aligned.t3_3"
+                                " and stride1.t3_3 == 1 and M > 0"
+                                " and describable(v_slab_length, stride2.t3_3, bytes.t3_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t3_3", "stride1.t3_3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_2_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_3",
+                            when=(
+                                "split.k_1 == 1 and min(hopper.rest_3_hopper_1, hopper.main_hopper_1 //"
+                                " config.pieces_1) > 0 and M * bytes.t3_3 % 16 == 0 and aligned.t3_3"
+                                " and stride1.t3_3 == 1 and M > 0"
+                                " and describable(v_slab_length, stride2.t3_3, bytes.t3_3)"
+                            ),
+                            shape=("v_slab_length", "M"),
+                            strides=("stride2.t3_3", "stride1.t3_3"),
+                            block=(
+                                (
+                                    "min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                    " if launch.swap_hopper_1 else 64"
+                                ),
+                                (
+                                    "64 if launch.swap_hopper_1 else"
+                                    " min(hopper.rest_3_hopper_1, hopper.main_hopper_1 // config.pieces_1)"
+                                ),
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident_hopper_1 > 1 else 168"),
@@ -26427,36 +30901,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_x_masked_3_tiled",
                     programs=(
-                        "tiles(M, tile.m_2) * tiles(K + ((16 // bytes_of(T)"
-                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512 and K > 0"
+                        "tiles(M, tile.m_4) * tiles(K + ((16 // bytes_of(T)"
+                        " if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512 and K > 0"
                         " and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                         " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                         " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                         " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                        " (16 // bytes_of(T))) else 1) - 1), tile.k_2) if want_dw else 0"
+                        " (16 // bytes_of(T))) else 1) - 1), tile.k_4) if want_dw else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("x", "label", "x_masked_3"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T))) else 1) - 1), tile.k_2)"
+                            " (16 // bytes_of(T))) else 1) - 1), tile.k_4)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "config.overlap_2",
-                        "tile.k_2",
+                        "tile.m_4",
+                        "config.overlap_4",
+                        "tile.k_4",
                         (
                             "1 if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -26465,9 +30939,9 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0) < 16 else 1"
                         ),
-                        "divides(tile.k_2, K)",
+                        "divides(tile.k_4, K)",
                         (
-                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
@@ -26476,20 +30950,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -26499,20 +30973,20 @@ DESCRIPTION = runtime.Description(
                         ),
                         "dtype(T)",
                         (
-                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            "(16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_2 >= 512"
+                            " (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T) and tile.k_4 >= 512"
                             " and K > 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
                             " and (not want_dw or stride1.x_masked_3 == 1 and aligned.x_masked_3 > 0"
                             " and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
                             " (16 // bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // bytes_of(T) if gcd(16, K, folded2.x) < 16 // bytes_of(T)"
-                            " and tile.k_2 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
+                            " and tile.k_4 >= 512 and K > 0 and stride1.x == 1 and aligned.x > 0"
                             " and folded2.x >= 0 and (not want_dw or stride1.x_masked_3 == 1"
                             " and aligned.x_masked_3 > 0 and (stride2.x_masked_3 if want_dw else 0) >= 0"
                             " and (stride2.x_masked_3 if want_dw else 0) % (16 // bytes_of(T)) == folded2.x %"
@@ -26521,7 +30995,7 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0)"
                             " if gcd(16, K, folded2.x, stride2.x_masked_3 if want_dw else 0) < 16 else 1"
                         ),
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "'' if config.cache_4 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -26704,9 +31178,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.v",
                         "gpu.tma and stride1.t3_3 == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.w == 1",
                         "config.pingpong == 'yes'",
@@ -26718,10 +31195,10 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(tile.m)",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dx",
                     ),
                     descriptors=(
@@ -26766,6 +31243,40 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "t3_3",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t3_3 == 1 else M",
+                                "M if stride1.t3_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t3_3 if stride1.t3_3 == 1 else stride1.t3_3",
+                                "stride1.t3_3 if stride1.t3_3 == 1 else stride2.t3_3",
+                            ),
+                            block=(
+                                "tile.v if stride1.t3_3 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t3_3 == 1 else tile.v",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t3_3",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t3_3 == 1 else M",
+                                "M if stride1.t3_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t3_3 if stride1.t3_3 == 1 else stride1.t3_3",
+                                "stride1.t3_3 if stride1.t3_3 == 1 else stride2.t3_3",
+                            ),
+                            block=(
+                                "tile.v if stride1.t3_3 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t3_3 == 1 else tile.v",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned",
                             when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=(
@@ -26805,6 +31316,40 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="v_slab_start * operands.stride2.w",
                         ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.v if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.v",
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.v if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.v",
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -26825,44 +31370,44 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_backward_dx_tiled",
                     programs=(
-                        "tiles(M, tile.m_4) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
+                        "tiles(M, tile.m_5) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                         " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                        " and tile.k_4 >= 512 and K > 0 and"
+                        " and tile.k_5 >= 512 and K > 0 and"
                         " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
                         " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
-                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_4)"
+                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_5)"
                         " if slab.number == slab.count - 1 and want_dx else 0"
                     ),
-                    warps="config.warps_4",
-                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
+                    warps="config.warps_5",
+                    pdl="config.overlap_5 != 'none' and config.overlap_5 != 'within'",
                     tensors=("label", "dx", "dx_total"),
                     scalars=("ignore",),
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                             " and (folded2.dx if want_dx else 0) >= 0"
                             " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
-                            " tile.k_4)"
+                            " tile.k_5)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_4",
-                        "config.overlap_4",
-                        "tile.k_4",
+                        "tile.m_5",
+                        "config.overlap_5",
+                        "tile.k_5",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26875,11 +31420,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
                             " else 1"
                         ),
-                        "divides(tile.k_4, K)",
+                        "divides(tile.k_5, K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26891,7 +31436,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "(16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26900,7 +31445,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26909,7 +31454,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26921,12 +31466,12 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, folded2.dx if want_dx else 0) < 16 else 1"
                         ),
                         "dtype(T)",
-                        "'evict_first' if config.cache_4 == 'bypass' else ''",
+                        "'evict_first' if config.cache_5 == 'bypass' else ''",
                         "want_dx",
                         (
                             "(16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26935,7 +31480,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -26944,7 +31489,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_4 >= 512 and K > 0"
+                            " and tile.k_5 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"

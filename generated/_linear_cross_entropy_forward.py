@@ -671,7 +671,7 @@ def linear_cross_entropy_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max), row_max_acc)
     row_max = kl.max(row_max_acc, 1, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_M, BLOCK_V_TILES_2), tl.float32)
-    row_max_2 = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_M, BLOCK_V_TILES_2), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue1_columns), BLOCK_V_TILES_2):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_2).to(INT)[None, :]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue1_columns)
@@ -684,8 +684,11 @@ def linear_cross_entropy_forward_product_2(
         )
         partial_sum = tl.load(partial_sum_ptrs, m_mask & v_tiles_mask)
         score = tl.where(v_tiles_mask, partial_max_2, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 1, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum, 0.0)
+    greatest = kl.max(row_max_2, 1, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest)
+    weighted_acc *= rescale_2
     weighted = tl.sum(weighted_acc, 1, keep_dims=True)
     total_acc = tl.zeros((BLOCK_M, BLOCK_V_TILES_3), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue3_columns), BLOCK_V_TILES_3):
@@ -725,7 +728,7 @@ def linear_cross_entropy_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max_3), row_max_acc)
     row_max_2 = kl.max(row_max_acc, 1, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_M, BLOCK_V_TILES_5), tl.float32)
-    row_max_3 = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
+    row_max_3 = tl.full((BLOCK_M, BLOCK_V_TILES_5), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue5_columns), BLOCK_V_TILES_5):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_5).to(INT)[None, :]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue5_columns)
@@ -738,8 +741,11 @@ def linear_cross_entropy_forward_product_2(
         )
         partial_sum_3 = tl.load(partial_sum_3_ptrs, m_mask & v_tiles_mask)
         score = tl.where(v_tiles_mask, partial_max_4, float("-inf"))
-        row_max_3, rescale, p = kl.online_softmax(row_max_3, kl.max(score, 1, keep_dims=True), score)
+        row_max_3, rescale, p = kl.online_softmax(row_max_3, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum_3, 0.0)
+    greatest = kl.max(row_max_3, 1, keep_dims=True)
+    rescale = kl.rescaling(row_max_3, greatest)
+    weighted_acc *= rescale
     weighted_2 = tl.sum(weighted_acc, 1, keep_dims=True)
 
     # let lse = logsumexp(v: z)
@@ -785,26 +791,33 @@ def linear_cross_entropy_forward_hopper(
     partial_sum_3_stride_0, partial_sum_3_stride_1,
     K, m_tiles, v_tiles, splits, V, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_V: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
-    HAS_PARTIAL_SUM_2: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_V: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_SOFTCAP: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes partial_max, partial_max_2, partial_sum, partial_sum_2,
     partial_max_3, partial_max_4, partial_sum_3."""
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_cross_entropy_forward_hopper_producer,
                 (
-                    ring, K, m_tiles, v_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, SWAP, PARTS, MAIN, REST,
-                    X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                    ring, x_tiles, w_tiles, K, m_tiles, v_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, SWAP,
+                    PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc,
+                    x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -815,9 +828,9 @@ def linear_cross_entropy_forward_hopper(
                     partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
                     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
                     partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
-                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    X_TRANSPOSED, PIECES, EVEN_V, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_V,
+                    BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
                 )
             ),
             (
@@ -828,9 +841,9 @@ def linear_cross_entropy_forward_hopper(
                     partial_max_stride_1, partial_max_2_stride_0, partial_max_2_stride_1, partial_sum_stride_0,
                     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_max_3_stride_0,
                     partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
-                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, SWAP, MAIN_PIECE, PARTS,
-                    REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_V, BLOCK_K, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED,
-                    X_TRANSPOSED, PIECES, EVEN_V, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
+                    partial_sum_3_stride_1, K, m_tiles, v_tiles, splits, V, M, PINGPONG, MAIN, REST, REST_2, SWAP,
+                    MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_V,
+                    BLOCK_K, STACKED, UNROLL, W_TRANSPOSED, X_TRANSPOSED, JOINED, HAS_SOFTCAP, HAS_PARTIAL_SUM_2
                 )
             ),
         ],
@@ -841,12 +854,12 @@ def linear_cross_entropy_forward_hopper(
 
 @gluon.jit
 def linear_cross_entropy_forward_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     K, m_tiles, v_tiles, splits,
     INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -857,15 +870,22 @@ def linear_cross_entropy_forward_hopper_producer(
         k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -881,18 +901,38 @@ def linear_cross_entropy_forward_hopper_consumer(
     partial_max_3_stride_1, partial_max_4_stride_0, partial_max_4_stride_1, partial_sum_3_stride_0,
     partial_sum_3_stride_1,
     K, m_tiles, v_tiles, splits, V, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_V: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
     HAS_PARTIAL_SUM_2: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -908,7 +948,7 @@ def linear_cross_entropy_forward_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let product = sum(k: x[m, k] * w[v, k])
-            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            product_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
                 for k_tile in range(first, end, COUNT * BLOCK_K):
@@ -927,10 +967,22 @@ def linear_cross_entropy_forward_hopper_consumer(
                                     ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_V,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            product_acc = hopper.multiply_into(product_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile + chunk > first)
                     step += COUNT
@@ -939,19 +991,19 @@ def linear_cross_entropy_forward_hopper_consumer(
                 product_acc = hopper.finished(product_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     first_column = (
                         v_start
                         + (
                             (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                         )
                     )
                     v_tile_2 = first_column // PIECE_WIDTHS[subtile % PARTS]
                     first_row = (
                         m_start
                         + (
-                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                             else (HALF * STACKED + subtile // PARTS) * 64
                         )
                     )
@@ -967,10 +1019,8 @@ def linear_cross_entropy_forward_hopper_consumer(
                     )
                     v_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                     v_out = first_column + v_out
-                    v_out_mask = (v_out < V) | EVEN_V
-                    product = hopper.piece_of(
-                        product_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                    )
+                    v_out_mask = v_out < V
+                    product = hopper.piece_of(product_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
 
                     # let z = softcap * tanh(product / softcap) ?? product
                     z = softcap * libdevice.tanh(product / softcap) if HAS_SOFTCAP else product
@@ -1036,4 +1086,4 @@ def linear_cross_entropy_forward_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="7f02274fc955")
+KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="b8be8118ad06")

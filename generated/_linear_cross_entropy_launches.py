@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy",
-    digest="ccd2f69a1599",
+    digest="0c23837aa90f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -66,8 +66,9 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and 1 > gpu.sms or stream.width > 256"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                            " and 1 > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
@@ -740,7 +741,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1631,7 +1632,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="70b6d1229ffa",
+            digest="e9d1983c5433",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1725,6 +1726,22 @@ DESCRIPTION = runtime.Description(
                         " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.v == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.m * tile.v * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.m * tile.v >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.m * tile.v * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.m + tile.v) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("split.k", (1,), "1"),
                 runtime.Knob(
@@ -1740,8 +1757,11 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.m == 16 and tile.v == 64 and launch.length >= 2048"
+                        " and tile.k == 256 or not (operands.aligned.x"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
                         " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
                         " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
@@ -1768,9 +1788,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.k * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
-                        " and cdiv(split.k * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.k * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.m == 16 and tile.v == 64 and launch.length >= 2048 and tile.k == 256 else 3"
+                        " if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -2696,7 +2718,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="58f8be918a51",
+            digest="adb922186e2c",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma"
@@ -2760,7 +2782,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
                 " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64",
+            preferred="M > 64 and not (K * bytes_of(T) <= 512 and M * V <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -2799,91 +2821,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -2901,7 +3089,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.m if launch.swap else tile.v) *"
                         " ((tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -2915,9 +3103,11 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if hopper.room // launch.stage_bytes >= min(hopper.room // launch.stage_bytes, 5)"
-                        " else 2 if hopper.room // launch.stage_bytes >= min(hopper.room // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        "min(1 if hopper.room // launch.stage_bytes >="
+                        " min(hopper.room // launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if hopper.room // launch.stage_bytes >="
+                        " min(hopper.room // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3062,8 +3252,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(V, tile.v)"),
                 ("launch.steps", "cdiv(launch.length, tile.k)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.v)"),
-                ("hopper.main", "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"),
-                ("hopper.rest", "(tile.m if launch.swap else tile.v) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.m if launch.swap else tile.v, tile.m if launch.swap else tile.v)"
+                        " if (tile.m if launch.swap else tile.v) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.m if launch.swap else tile.v) - hopper.main, (tile.m if launch.swap else tile.v) -"
+                        " hopper.main) if (tile.m if launch.swap else tile.v) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest,"
+                        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest)"
+                        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.m if launch.swap else tile.v) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.k * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.folded2.x == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride2.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -3094,8 +3321,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.v if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.m if launch.swap else tile.v, 32 + (tile.m if launch.swap else tile.v) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.k * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -3128,24 +3359,65 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) if split.k > 1"
+                        " else float((tile.v if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0))) -"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) if split.k > 1"
+                        " else float((tile.v if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)))"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.v) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) if split.k > 1"
+                        " else float((tile.v if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.m * tile.v) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float((29 if given.softcap else 0) + 10) / rate.lanes + 0.0)) +"
+                        " max(fitted.gemm_hopper_pointers * 0.0 *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -3438,9 +3710,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -3450,21 +3722,23 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -3491,6 +3765,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.v)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -3500,16 +3775,16 @@ DESCRIPTION = runtime.Description(
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.v if launch.swap else tile.m) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.folded2.x == 1"
-                    " else tile.k) * bytes_of(T) >= 32"
+                    "(((tile.v if launch.swap else tile.m) if not launch.swap"
+                    " else min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v),"
+                    " hopper.main)) if gpu.tma and operands.folded2.x == 1 else tile.k) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.v if launch.swap else tile.m) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
-                    " else tile.k) * bytes_of(T) >= 32"
+                    "(((tile.v if launch.swap else tile.m) if launch.swap"
+                    " else min((tile.m if launch.swap else tile.v) & -(tile.m if launch.swap else tile.v),"
+                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) * bytes_of(T) >= 32"
                 ),
-                "1 + min(hopper.rest, 1) == 1",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
                 (
                     "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                     " and (bytes_of(T) == 2 or not (gpu.tma and operands.folded2.x == 1)) and gpu.tma"
@@ -3646,8 +3921,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_cross_entropy_hopper",
                     programs=(
-                        "min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles"
+                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -3666,9 +3940,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.k",
                         "gpu.tma and operands.folded2.x == 1",
+                        "hopper.is_joined > 0",
                         "tile.v",
                         "gpu.tma and operands.stride2.w == 1",
                         "config.pingpong == 'yes'",
@@ -3678,10 +3955,10 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.v, V)",
                         "given.softcap",
                         "given.smoothing",
                     ),
@@ -3721,6 +3998,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.folded2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.folded2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned",
                             when="((tile.v if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
@@ -3751,6 +4056,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("K if operands.stride2.w == 1 else V", "V if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="0",
                         ),

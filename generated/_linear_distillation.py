@@ -630,7 +630,7 @@ def linear_distillation_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max), row_max_acc)
     row_max = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_2, BLOCK_M), tl.float32)
-    row_max_2 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_V_TILES_2, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue1_columns), BLOCK_V_TILES_2):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_2).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue1_columns)
@@ -643,11 +643,14 @@ def linear_distillation_product_2(
         )
         partial_sum = tl.load(partial_sum_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_2, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum, 0.0)
+    greatest = kl.max(row_max_2, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest)
+    weighted_acc *= rescale_2
     weighted = tl.sum(weighted_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_3, BLOCK_M), tl.float32)
-    row_max_2 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_V_TILES_3, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue3_columns), BLOCK_V_TILES_3):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_3).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue3_columns)
@@ -660,8 +663,11 @@ def linear_distillation_product_2(
         )
         partial_acc = tl.load(partial_acc_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_3, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_acc, 0.0)
+    greatest = kl.max(row_max_2, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest)
+    weighted_acc *= rescale_2
     weighted_2 = tl.sum(weighted_acc, 0, keep_dims=True)
     row_max_acc = tl.full((BLOCK_V_TILES_4, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue5_columns), BLOCK_V_TILES_4):
@@ -674,7 +680,7 @@ def linear_distillation_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max_4), row_max_acc)
     row_max_2 = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_5, BLOCK_M), tl.float32)
-    row_max_3 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_3 = tl.full((BLOCK_V_TILES_5, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue6_columns), BLOCK_V_TILES_5):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_5).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue6_columns)
@@ -687,8 +693,11 @@ def linear_distillation_product_2(
         )
         partial_sum_2 = tl.load(partial_sum_2_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_5, float("-inf"))
-        row_max_3, rescale, p = kl.online_softmax(row_max_3, kl.max(score, 0, keep_dims=True), score)
+        row_max_3, rescale, p = kl.online_softmax(row_max_3, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum_2, 0.0)
+    greatest = kl.max(row_max_3, 0, keep_dims=True)
+    rescale = kl.rescaling(row_max_3, greatest)
+    weighted_acc *= rescale
     weighted_3 = tl.sum(weighted_acc, 0, keep_dims=True)
 
     # loss[m] = attend(v: teacher, teacher - student) - logsumexp(v: teacher) + logsumexp(v: student)
@@ -697,4 +706,4 @@ def linear_distillation_product_2(
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation, DESCRIPTION, digest="6d7f6a9b35da")
+KERNEL = runtime.Kernel(linear_distillation, DESCRIPTION, digest="82b1d0d7840c")

@@ -592,26 +592,34 @@ def linear_distillation_backward_hopper(
     t_stride_0, t_stride_1,
     K, splits, v_tiles, k_tiles, V, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
-    t_desc, t_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc,
+    dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
-    t_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_TRANSPOSED)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
-    ring = hopper.make_operand_ring(t_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    t_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, T_TRANSPOSED,
+        JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_hopper_producer,
                 (
-                    ring, K, splits, v_tiles, k_tiles, V, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, SWAP, PARTS, MAIN, REST, T_TRANSPOSED, X_TRANSPOSED, t_desc, t_rest_desc, x_desc,
-                    x_rest_desc
+                    ring, t_tiles, x_tiles, K, splits, v_tiles, k_tiles, V, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V,
+                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED, X_TRANSPOSED,
+                    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
@@ -619,9 +627,9 @@ def linear_distillation_backward_hopper(
                 (
                     0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
-                    dw_desc, dw_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
@@ -629,9 +637,9 @@ def linear_distillation_backward_hopper(
                 (
                     1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, K, splits, v_tiles, k_tiles, V, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
-                    dw_desc, dw_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -642,12 +650,13 @@ def linear_distillation_backward_hopper(
 
 @gluon.jit
 def linear_distillation_backward_hopper_producer(
-    ring,
+    ring, t_tiles, x_tiles,
     K, splits, v_tiles, k_tiles, V, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, T_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    t_desc, t_rest_desc, x_desc, x_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr,
+    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -660,15 +669,22 @@ def linear_distillation_backward_hopper_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             t_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
-            hopper.tma_load(
+            t_parts = hopper.parts_in_slot(
+                ring, step, t_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t_desc, t_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                t_at + x_at
+                (t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                t_at + x_at, t_parts + x_parts
             )
             step += 1
 
@@ -680,19 +696,39 @@ def linear_distillation_backward_hopper_consumer(
     temperature,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, splits, v_tiles, k_tiles, V, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -711,7 +747,7 @@ def linear_distillation_backward_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -730,10 +766,22 @@ def linear_distillation_backward_hopper_consumer(
                                     ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t_tiles, T_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -742,12 +790,12 @@ def linear_distillation_backward_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -760,27 +808,25 @@ def linear_distillation_backward_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -788,12 +834,10 @@ def linear_distillation_backward_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         dw = total * (1.0 / temperature)
                         v_moved = (
                             first_row
@@ -808,13 +852,14 @@ def linear_distillation_backward_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         v_moved_mask = v_moved < V
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), dw.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), dw.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         elif HAS_DW:
                             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
@@ -1394,26 +1439,34 @@ def linear_distillation_backward_staged_matmuls_hopper(
     t_stride_0, t_stride_1,
     V, K, splits, v_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW: tl.constexpr,
-    t_desc, t_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr, HAS_DW: tl.constexpr,
+    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc,
+    dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """With t in scratch from earlier launches, one warp group loads, and two multiply. Writes dw."""
-    t_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_TRANSPOSED)
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
-    ring = hopper.make_operand_ring(t_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    t_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, T_TRANSPOSED,
+        JOINED and SWAP
+    )
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_staged_matmuls_hopper_producer,
                 (
-                    ring, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, SWAP, PARTS, MAIN, REST, T_TRANSPOSED, X_TRANSPOSED, t_desc, t_rest_desc, x_desc,
-                    x_rest_desc
+                    ring, t_tiles, x_tiles, V, K, splits, v_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V,
+                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_TRANSPOSED, X_TRANSPOSED,
+                    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
@@ -1421,9 +1474,9 @@ def linear_distillation_backward_staged_matmuls_hopper(
                 (
                     0, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
-                    dw_desc, dw_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
@@ -1431,9 +1484,9 @@ def linear_distillation_backward_staged_matmuls_hopper(
                 (
                     1, ring, x_tiles, t_tiles, dw_ptr, partial_ptr, temperature, dw_stride_0, dw_stride_1,
                     partial_stride_1, partial_stride_2, partial_stride_3, V, K, splits, v_tiles, k_tiles, M, PINGPONG,
-                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_TRANSPOSED, PIECES, EVEN_K, T, HAS_DW,
-                    dw_desc, dw_rest_desc
+                    MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT,
+                    SPLIT, GROUP, BACKS_UP, BLOCK_V, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_TRANSPOSED, JOINED, T, HAS_DW, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -1444,12 +1497,13 @@ def linear_distillation_backward_staged_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_staged_matmuls_hopper_producer(
-    ring,
+    ring, t_tiles, x_tiles,
     V, K, splits, v_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, T_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    t_desc, t_rest_desc, x_desc, x_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, T_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr,
+    t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -1462,15 +1516,22 @@ def linear_distillation_backward_staged_matmuls_hopper_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             t_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
-            hopper.tma_load(
+            t_parts = hopper.parts_in_slot(
+                ring, step, t_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t_desc, t_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                t_at + x_at
+                (t_desc, t_rest_desc, t_rest_2_desc, t_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                t_at + x_at, t_parts + x_parts
             )
             step += 1
 
@@ -1482,19 +1543,39 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
     temperature,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     V, K, splits, v_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, T_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_V: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    T_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, HAS_DW: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -1513,7 +1594,7 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -1532,10 +1613,22 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                                     ring, number, t_tiles, (HALF * STACKED + stack) * 64, T_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t_tiles, T_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -1544,12 +1637,12 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1562,27 +1655,25 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -1590,12 +1681,10 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         dw = total * (1.0 / temperature)
                         v_moved = (
                             first_row
@@ -1610,13 +1699,14 @@ def linear_distillation_backward_staged_matmuls_hopper_consumer(
                         )
                         k_moved = first_column + k_moved
                         v_moved_mask = v_moved < V
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), dw.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), dw.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         elif HAS_DW:
                             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
@@ -2134,27 +2224,33 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
     dw_total_stride_0, dw_total_stride_1, t_2_stride_0, t_2_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_V: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
-    t_2_desc, t_2_rest_desc, x_desc, x_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    T_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
+    t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """For each slab of m in turn, with t_2 in scratch from earlier launches, one warp group loads, and two multiply.
     Writes dw_total."""
     t_2_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, T_2_TRANSPOSED
+        T, STAGES, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, T_2_TRANSPOSED,
+        JOINED and SWAP
     )
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
-    ring = hopper.make_operand_ring(t_2_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t_2_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_slabs_m_matmuls_hopper_producer,
                 (
-                    ring, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, SWAP,
-                    PARTS, MAIN, REST, T_2_TRANSPOSED, X_TRANSPOSED, t_2_desc, t_2_rest_desc, x_desc, x_rest_desc
+                    ring, t_2_tiles, x_tiles, splits, v_tiles, k_tiles, m_slab_length, INT, SPLIT, GROUP, BLOCK_V,
+                    BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_2_TRANSPOSED, X_TRANSPOSED, t_2_desc,
+                    t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
@@ -2162,8 +2258,9 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
                 (
                     0, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
-                    m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_2_TRANSPOSED, PIECES, EVEN_K, HAS_DW_TOTAL
+                    m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
             (
@@ -2171,8 +2268,9 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
                 (
                     1, ring, x_tiles, t_2_tiles, partial_ptr, dw_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dw_total_stride_0, dw_total_stride_1, V, K, splits, v_tiles, k_tiles,
-                    m_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K,
-                    BLOCK_M, STACKED, MAIN, REST, UNROLL, X_TRANSPOSED, T_2_TRANSPOSED, PIECES, EVEN_K, HAS_DW_TOTAL
+                    m_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_V, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED,
+                    T_2_TRANSPOSED, JOINED, HAS_DW_TOTAL
                 )
             ),
         ],
@@ -2183,12 +2281,12 @@ def linear_distillation_backward_slabs_m_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_slabs_m_matmuls_hopper_producer(
-    ring,
+    ring, t_2_tiles, x_tiles,
     splits, v_tiles, k_tiles, m_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    T_2_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    t_2_desc, t_2_rest_desc, x_desc, x_rest_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -2201,15 +2299,22 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_producer(
         k_first, k_end = kl.split_k_range(0, m_slab_length, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             t_2_at = hopper.part_coordinates(
-                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST)[:PARTS], T_2_TRANSPOSED
+                (), v_start, k_tile, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T_2_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
-            hopper.tma_load(
+            t_2_parts = hopper.parts_in_slot(
+                ring, step, t_2_tiles, (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t_2_desc, t_2_rest_desc)[:1 if not SWAP else PARTS] + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                t_2_at + x_at
+                (t_2_desc, t_2_rest_desc, t_2_rest_2_desc, t_2_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                t_2_at + x_at, t_2_parts + x_parts
             )
             step += 1
 
@@ -2220,18 +2325,37 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
     partial_ptr, dw_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dw_total_stride_0, dw_total_stride_1,
     V, K, splits, v_tiles, k_tiles, m_slab_length,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    HAS_DW_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, T_2_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_DW_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -2249,7 +2373,7 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[v, k] = sum(m: t * x[m, k]) * (1.0 / temperature)
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -2268,10 +2392,22 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                                     ring, number, t_2_tiles, (HALF * STACKED + stack) * 64, T_2_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t_2_tiles, T_2_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t_2_tiles,
+                                        (BLOCK_V,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T_2_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -2280,12 +2416,12 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -2298,27 +2434,25 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + v_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             v_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             v_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -2333,7 +2467,7 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -2341,11 +2475,9 @@ def linear_distillation_backward_slabs_m_matmuls_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         v_moved_mask = v_moved < V
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
                         if HAS_DW_TOTAL:
                             dw_total_ptrs = dw_total_ptr + v_moved * dw_total_stride_0 + k_moved * dw_total_stride_1
                             dw_total_mask = v_moved_mask & k_moved_mask
@@ -2915,27 +3047,33 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
     dx_total_stride_0, dx_total_stride_1, t_3_stride_0, t_3_stride_1,
     M, K, splits, m_tiles, k_tiles, v_slab_length,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr,
-    STACKED: tl.constexpr, UNROLL: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
-    t_3_desc, t_3_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_V: tl.constexpr,
+    T_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
+    t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """For each slab of v in turn, with t_3 in scratch from earlier launches, one warp group loads, and two multiply.
     Writes dx_total."""
     t_3_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_V, T_3_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_V, T_3_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_V, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(t_3_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_V, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(t_3_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_distillation_backward_slabs_v_matmuls_hopper_producer,
                 (
-                    ring, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, SWAP,
-                    PARTS, MAIN, REST, T_3_TRANSPOSED, W_TRANSPOSED, t_3_desc, t_3_rest_desc, w_desc, w_rest_desc
+                    ring, t_3_tiles, w_tiles, splits, m_tiles, k_tiles, v_slab_length, INT, SPLIT, GROUP, BLOCK_M,
+                    BLOCK_K, BLOCK_V, SWAP, PARTS, MAIN, REST, REST_2, REST_3, T_3_TRANSPOSED, W_TRANSPOSED, t_3_desc,
+                    t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -2943,8 +3081,9 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
                 (
                     0, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
-                    v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K,
-                    BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, T_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                    v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, W_TRANSPOSED,
+                    T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
             (
@@ -2952,8 +3091,9 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
                 (
                     1, ring, w_tiles, t_3_tiles, partial_ptr, dx_total_ptr, partial_stride_1, partial_stride_2,
                     partial_stride_3, dx_total_stride_0, dx_total_stride_1, M, K, splits, m_tiles, k_tiles,
-                    v_slab_length, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K,
-                    BLOCK_V, STACKED, MAIN, REST, UNROLL, W_TRANSPOSED, T_3_TRANSPOSED, PIECES, EVEN_K, HAS_DX_TOTAL
+                    v_slab_length, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, SPLIT, GROUP, BLOCK_M, BLOCK_K, BLOCK_V, STACKED, UNROLL, W_TRANSPOSED,
+                    T_3_TRANSPOSED, JOINED, HAS_DX_TOTAL
                 )
             ),
         ],
@@ -2964,12 +3104,12 @@ def linear_distillation_backward_slabs_v_matmuls_hopper(
 
 @gluon.jit
 def linear_distillation_backward_slabs_v_matmuls_hopper_producer(
-    ring,
+    ring, t_3_tiles, w_tiles,
     splits, m_tiles, k_tiles, v_slab_length,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    T_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    t_3_desc, t_3_rest_desc, w_desc, w_rest_desc,
+    REST_2: tl.constexpr, REST_3: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -2982,15 +3122,22 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_producer(
         k_first, k_end = kl.split_k_range(0, v_slab_length, split, splits, BLOCK_V, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_V):
             t_3_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], T_3_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], T_3_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            t_3_parts = hopper.parts_in_slot(
+                ring, step, t_3_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (t_3_desc, t_3_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                t_3_at + w_at
+                (t_3_desc, t_3_rest_desc, t_3_rest_2_desc, t_3_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                t_3_at + w_at, t_3_parts + w_parts
             )
             step += 1
 
@@ -3001,18 +3148,37 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
     partial_ptr, dx_total_ptr,
     partial_stride_1, partial_stride_2, partial_stride_3, dx_total_stride_0, dx_total_stride_1,
     M, K, splits, m_tiles, k_tiles, v_slab_length,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, UNROLL: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    HAS_DX_TOTAL: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, T_3_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, HAS_DX_TOTAL: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -3030,7 +3196,7 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(v: t * w[v, k]) * (1.0 / temperature)
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_V, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_V):
@@ -3049,10 +3215,22 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                                     ring, number, t_3_tiles, (HALF * STACKED + stack) * 64, T_3_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, t_3_tiles, T_3_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, t_3_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    T_3_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -3061,12 +3239,12 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -3079,27 +3257,25 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -3114,7 +3290,7 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_moved = hopper.lanes(
@@ -3122,11 +3298,9 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_consumer(
                             hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], tl.float32), INT
                         )
                         k_moved = first_column + k_moved
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved_mask = m_moved < M
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
                         if HAS_DX_TOTAL:
                             dx_total_ptrs = dx_total_ptr + m_moved * dx_total_stride_0 + k_moved * dx_total_stride_1
                             dx_total_mask = m_moved_mask & k_moved_mask
@@ -3169,4 +3343,4 @@ def linear_distillation_backward_slabs_v_matmuls_hopper_merge(
         )
 
 
-KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="af618c3a3cf3")
+KERNEL = runtime.Kernel(linear_distillation_backward, DESCRIPTION, digest="9f51263a6cf9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_backward",
-    digest="af618c3a3cf3",
+    digest="9f51263a6cf9",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -34,7 +34,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="39a9416d06e4",
+            digest="df311f548d9d",
             preferred=(
                 "M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -144,6 +144,21 @@ DESCRIPTION = runtime.Description(
                         " launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))), 16, 32"
                         " // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, 32 if tile.v * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))),"
+                            " 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -209,9 +224,12 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32 and launch.height >= 64"
-                        " or not (aligned.t and (stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0"
-                        " or stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.v > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.v == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.t"
+                        " and (stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0 or stride1.t == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
                         " and stride2.t % (16 // bytes_of(T)) == 0) and operands.aligned.x"
                         " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
                         " or operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
@@ -232,8 +250,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.m * launch.tiles > gpu.sms or tile.v * tile.k >= 32768"
+                        " and split.m == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -256,9 +275,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -866,7 +887,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
                         " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and operands.aligned.w"
@@ -1167,7 +1188,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.tma",
                     (
-                        "gpu.tma and (launch2.rows > 32 and launch2.height >= 64"
+                        "gpu.tma and (launch2.rows > 32 and launch2.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch2.needs_work and not launch2.is_narrow"
+                        " and launch2.bytes == 2 and launch2.rows == 16 and launch2.columns == 64"
+                        " and launch2.length >= 2048 and launch2.depth == 256"
                         " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
                         " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
@@ -1187,7 +1211,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.resident",
                     (
-                        "1 if launch2.split * launch2.tiles > gpu.sms and launch2.tma and launch2.warps == 8"
+                        "1 if (launch2.split * launch2.tiles > gpu.sms or launch2.rows * launch2.columns >= 32768"
+                        " and launch2.split == 1) and launch2.tma and launch2.warps == 8"
                         " and not launch2.is_narrow else 0"
                     ),
                 ),
@@ -1209,9 +1234,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch2.stage_bytes + launch2.other_bytes) <="
                         " gpu.shared_bytes and launch2.split * launch2.tiles > gpu.sms and launch2.warps < 8"
                         " and launch2.rows > 32 else 1) - launch2.other_bytes) // launch2.stage_bytes, 8"
-                        " if launch2.rows > 32 and launch2.split * launch2.tiles <= gpu.sms else 3"
-                        " if launch2.rows <= 32 and cdiv(launch2.split * launch2.tiles, gpu.sms) == 3"
-                        " and launch2.stage_bytes > 16384 else 4, launch2.steps + 1), 1)"
+                        " if launch2.rows > 32 and launch2.split * launch2.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch2.needs_work and not launch2.is_narrow"
+                        " and launch2.bytes == 2 and launch2.rows == 16 and launch2.columns == 64"
+                        " and launch2.length >= 2048 and launch2.depth == 256 else 3 if launch2.rows <= 32"
+                        " and cdiv(launch2.split * launch2.tiles, gpu.sms) == 3 and launch2.stage_bytes > 16384"
+                        " else 4, launch2.steps + 1), 1)"
                     ),
                 ),
                 ("launch2.group", "8"),
@@ -2218,7 +2246,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b6d3354b2a88",
+            digest="e6dc712f2ad6",
             applies=(
                 "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and (1 if V > 1 else 0) == 1)) and gpu.tma"
@@ -2276,7 +2304,8 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
             preferred=(
-                "V > 64 and M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
@@ -2332,91 +2361,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -2434,7 +2629,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -2465,12 +2660,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3071,7 +3266,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
                         " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and operands.aligned.w"
@@ -3372,7 +3567,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.tma",
                     (
-                        "gpu.tma and (launch2.rows > 32 and launch2.height >= 64"
+                        "gpu.tma and (launch2.rows > 32 and launch2.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch2.needs_work and not launch2.is_narrow"
+                        " and launch2.bytes == 2 and launch2.rows == 16 and launch2.columns == 64"
+                        " and launch2.length >= 2048 and launch2.depth == 256"
                         " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
                         " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
@@ -3392,7 +3590,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch2.resident",
                     (
-                        "1 if launch2.split * launch2.tiles > gpu.sms and launch2.tma and launch2.warps == 8"
+                        "1 if (launch2.split * launch2.tiles > gpu.sms or launch2.rows * launch2.columns >= 32768"
+                        " and launch2.split == 1) and launch2.tma and launch2.warps == 8"
                         " and not launch2.is_narrow else 0"
                     ),
                 ),
@@ -3414,9 +3613,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch2.stage_bytes + launch2.other_bytes) <="
                         " gpu.shared_bytes and launch2.split * launch2.tiles > gpu.sms and launch2.warps < 8"
                         " and launch2.rows > 32 else 1) - launch2.other_bytes) // launch2.stage_bytes, 8"
-                        " if launch2.rows > 32 and launch2.split * launch2.tiles <= gpu.sms else 3"
-                        " if launch2.rows <= 32 and cdiv(launch2.split * launch2.tiles, gpu.sms) == 3"
-                        " and launch2.stage_bytes > 16384 else 4, launch2.steps + 1), 1)"
+                        " if launch2.rows > 32 and launch2.split * launch2.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch2.needs_work and not launch2.is_narrow"
+                        " and launch2.bytes == 2 and launch2.rows == 16 and launch2.columns == 64"
+                        " and launch2.length >= 2048 and launch2.depth == 256 else 3 if launch2.rows <= 32"
+                        " and cdiv(launch2.split * launch2.tiles, gpu.sms) == 3 and launch2.stage_bytes > 16384"
+                        " else 4, launch2.steps + 1), 1)"
                     ),
                 ),
                 ("launch2.group", "8"),
@@ -3431,8 +3633,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t == 1 or not launch.swap and gpu.tma"
+                        " and operands.stride1.x == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -3466,8 +3705,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -3500,8 +3743,22 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -3512,27 +3769,32 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
-                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
-                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -3543,7 +3805,57 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -3560,9 +3872,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
                 ("fitted.gemm_load", "0.337"),
@@ -3578,20 +3890,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.batch", "M + V"),
                 ("invariance.is_requested", "False"),
             ),
@@ -3602,6 +3916,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -3611,18 +3926,19 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.v if launch.swap else tile.k) &"
+                    " -(tile.v if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -4175,8 +4491,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_distillation_backward_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -4195,9 +4511,12 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.t == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.x == 1",
                         "config.pingpong == 'yes'",
@@ -4210,10 +4529,10 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and stride1.t == 1) and K % 8 == 0",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -4252,6 +4571,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "x_aligned",
                             when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
                             shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
@@ -4286,6 +4633,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dw",
                             when=(
                                 "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and want_dw"
@@ -4315,6 +4690,36 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -4337,7 +4742,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_product",
-            digest="1b85c19f6c78",
+            digest="d6bc5aeea306",
             applies="M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
             preferred=(
                 "not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -4440,7 +4845,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.x_1 and"
                         " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
                         " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
@@ -4683,6 +5088,21 @@ DESCRIPTION = runtime.Description(
                         " launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))), 16, 32"
                         " // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, 32 if tile.v * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t == 1 else 8192) or gpu.shared_bytes <= 160000 else 256)"
+                            " // launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))),"
+                            " 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -4748,9 +5168,12 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32 and launch.height >= 64"
-                        " or not (aligned.t and (stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0"
-                        " or stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.v > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.v == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.t"
+                        " and (stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0 or stride1.t == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
                         " and stride2.t % (16 // bytes_of(T)) == 0) and operands.aligned.x"
                         " and (operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0"
                         " or operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
@@ -4771,8 +5194,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.m * launch.tiles > gpu.sms or tile.v * tile.k >= 32768"
+                        " and split.m == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -4795,9 +5219,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -5717,7 +6143,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
                         " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
@@ -5737,7 +6166,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -5759,9 +6189,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -7012,7 +7445,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_matmuls_hopper",
-            digest="edeb5931e786",
+            digest="6d8528490509",
             applies=(
                 "M * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -7049,7 +7482,8 @@ DESCRIPTION = runtime.Description(
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
             preferred=(
-                "V > 64 and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
+                "V > 64 and not (M * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
+                " and not (M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512 or M * V > 134217728 and V >= 512)"
             ),
             knobs=(
@@ -7149,7 +7583,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.x_1 and"
                         " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
                         " or operands.folded2.x_1 == 1 and M % 16 == 0 and operands.stride1.x_1 % 16 == 0)"
@@ -7338,91 +7772,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -7440,7 +8040,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -7471,12 +8071,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -8389,7 +8989,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t and (stride1.t == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t % (16 // bytes_of(T)) == 0"
                         " or stride2.t == 1 and M % 16 == 0 and stride1.t % 16 == 0) and operands.aligned.w"
@@ -8409,7 +9012,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -8431,9 +9035,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -8448,8 +9055,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t == 1 or not launch.swap and gpu.tma"
+                        " and operands.stride1.x == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -8483,8 +9127,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -8517,8 +9165,22 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -8529,27 +9191,32 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
-                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
-                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
-                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
-                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else (1.0 if want_dw else 0.0) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
@@ -8560,28 +9227,80 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else (1.0 if want_dw else 0.0) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and want_dw and K * bytes.dw % 16 == 0 and aligned.dw"
+                        " and stride1.dw == 1 and K > 0 and describable(V, stride2.dw, bytes.dw) or not want_dw"
+                        " or aligned.dw and (stride1.dw == 1 and K % 16 == 0"
+                        " and (stride2.dw if want_dw else 0) % 16 == 0 or stride2.dw == 1 and V % 16 == 0"
+                        " and (stride1.dw if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers *"
+                        " float(bytes_of(T) * 0 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 (
                     "invariance.outgrows_plan",
                     "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
@@ -8596,6 +9315,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -8605,18 +9325,19 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.v if launch.swap else tile.k) &"
+                    " -(tile.v if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -9437,8 +10158,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_distillation_backward_staged_matmuls_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -9457,9 +10178,12 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.t == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.x == 1",
                         "config.pingpong == 'yes'",
@@ -9472,10 +10196,10 @@ DESCRIPTION = runtime.Description(
                         "gpu.tma and not (gpu.tma and stride1.t == 1) and K % 8 == 0",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -9514,6 +10238,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("M if stride1.t == 1 else V", "V if stride1.t == 1 else M"),
+                            strides=(
+                                "stride2.t if stride1.t == 1 else stride1.t",
+                                "stride1.t if stride1.t == 1 else stride2.t",
+                            ),
+                            block=(
+                                "tile.m if stride1.t == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "x_aligned",
                             when="((tile.k if launch.swap else tile.v) if launch.swap else hopper.main) > 0",
                             shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
@@ -9548,6 +10300,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dw",
                             when=(
                                 "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0 and want_dw"
@@ -9577,6 +10357,36 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0 and want_dw"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(V, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("V", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -9599,7 +10409,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_product",
-            digest="811e3fbe47f1",
+            digest="eef342092306",
             applies="m_slab_length * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
             preferred=(
                 "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -9611,28 +10421,28 @@ DESCRIPTION = runtime.Description(
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                         " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                     ),
@@ -9802,7 +10612,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.x_1 and"
                         " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
                         " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
@@ -10046,6 +10856,22 @@ DESCRIPTION = runtime.Description(
                         " launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.v + tile.k) * launch.bytes))), 16, 32"
                         " // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.v == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t_2 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, 32 if tile.v * tile.k >= 8192 else 64)"
+                            " if launch.is_narrow else (128"
+                            " if tile.v * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t_2 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.v + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -10111,11 +10937,14 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v > 32 and launch.height >= 64"
-                        " or not (aligned.t_2 and (stride2.t_2 == 1 and m_slab_length % 16 == 0"
-                        " and stride1.t_2 % 16 == 0 or stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and V % (16 // bytes_of(T)) == 0 and stride2.t_2 % (16 // bytes_of(T)) == 0)"
-                        " and operands.aligned.x and (operands.folded2.x == 1 and m_slab_length % 16 == 0"
+                        "'tma' if gpu.tma and (tile.v > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.v == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.t_2"
+                        " and (stride2.t_2 == 1 and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0"
+                        " or stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0 and V % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_2 % (16 // bytes_of(T)) == 0) and operands.aligned.x"
+                        " and (operands.folded2.x == 1 and m_slab_length % 16 == 0"
                         " and operands.stride1.x % 16 == 0 and m_slab_start % 16 == 0 or operands.stride1.x == 1"
                         " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
                         " and operands.folded2.x % (16 // bytes_of(T)) == 0))) else 'pointers'"
@@ -10150,9 +10979,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.v > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.v > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.v <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.v == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.v <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -11407,7 +12238,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t_2 and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t_2 % (16 // bytes_of(T)) == 0"
                         " or stride2.t_2 == 1 and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)"
@@ -11428,7 +12262,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -11452,9 +12287,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -12923,7 +13761,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_m_matmuls_hopper",
-            digest="3a9285344314",
+            digest="6c9456a2ba48",
             applies=(
                 "m_slab_length * V <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -12969,59 +13807,60 @@ DESCRIPTION = runtime.Description(
             preferred=(
                 "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and M >= 512) and V > 64"
+                " and not (m_slab_length * bytes_of(T) <= 512 and V * K <= 24576 * gpu.sms)"
             ),
             knobs=(
                 runtime.Knob(
-                    "variant_3",
+                    "variant_4",
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                         " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dw or stride2.dw == stride1.dw * K or V == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dw"
                             " or stride2.dw == stride1.dw * K or V == 1 else 'tiled'"
                         ),
                     ),
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.v_k_3",
+                    "tile.v_k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(V * K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) if config.variant_3 == 'flat' else 1",
-                    group="_3",
+                    "fit(V * K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) if config.variant_4 == 'flat' else 1",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_3",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(V * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.k_3",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_3 == 'flat' else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms))))",
+                    "1 if config.variant_4 == 'flat' else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms))))",
                     alternatives=(
                         (
-                            "1 if config.variant_3 == 'flat'"
+                            "1 if config.variant_4 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64)"
                             " if stride1.dw_total > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
@@ -13029,7 +13868,7 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
                         ),
                         (
-                            "1 if config.variant_3 == 'flat'"
+                            "1 if config.variant_4 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, V * K // (2 * gpu.sms)))) *"
@@ -13037,39 +13876,39 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, V * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.v_3",
+                    "tile.v_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_3 == 'flat' else"
-                        " fit(V, min(gpu.tile, max(512, V * K // (2 * gpu.sms))) // tile.k_3)"
+                        "1 if config.variant_4 == 'flat' else"
+                        " fit(V, min(gpu.tile, max(512, V * K // (2 * gpu.sms))) // tile.k_4)"
                     ),
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_3",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(16, max(launch.elements_flat_3 // 512, min(launch.elements_flat_3 // 128, 4)))"
-                        " if config.variant_3 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_3 // 512, min(launch.elements_tiled_3 // 128, 4)))"
+                        "fit(16, max(launch.elements_flat_4 // 512, min(launch.elements_flat_4 // 128, 4)))"
+                        " if config.variant_4 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_4 // 512, min(launch.elements_tiled_4 // 128, 4)))"
                     ),
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_3",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "(('late' if cdiv(V * K, tile.v_k_3) * tile.v_k_3 > 16384 * gpu.sms"
-                        " and cdiv(V * K, tile.v_k_3) * tile.v_k_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_3 == 'flat'"
-                        " else ('late' if cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 > 16384 *"
-                        " gpu.sms and cdiv(V, tile.v_3) * cdiv(K, tile.k_3) * tile.v_3 * tile.k_3 <= 32768 * gpu.sms"
+                        "(('late' if cdiv(V * K, tile.v_k_4) * tile.v_k_4 > 16384 * gpu.sms"
+                        " and cdiv(V * K, tile.v_k_4) * tile.v_k_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_4 == 'flat'"
+                        " else ('late' if cdiv(V, tile.v_4) * cdiv(K, tile.k_4) * tile.v_4 * tile.k_4 > 16384 *"
+                        " gpu.sms and cdiv(V, tile.v_4) * cdiv(K, tile.k_4) * tile.v_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_3",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands_1",
@@ -13167,7 +14006,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.m_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.x_1 and"
                         " (operands.stride1.x_1 == 1 and K % 16 == 0 and operands.folded2.x_1 % 16 == 0"
                         " or operands.folded2.x_1 == 1 and m_slab_length % 16 == 0"
@@ -13361,91 +14200,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.v == 128 or tile.v == 256)"
-                        " else min(128, 128 if tile.v > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.v > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(192, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.v == 128 or tile.v == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.v > 128 or tile.v > 64 and tile.v < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(256, 128 if tile.v > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.v),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.v), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.v), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.v > 128 or tile.v > 64 and tile.v < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(192, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(160, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.v == 128 or tile.v == 256)"
-                            " else min(144, 128 if tile.v > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -13463,7 +14468,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.v if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -13494,12 +14499,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -13511,31 +14516,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_flat_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_flat_3, 1.0),"
+                " (estimate.part0_flat_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_flat_4, 1.0),"
                 " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
-                " estimate.part12_flat_3, estimate.part16_flat_3,"
-                " (estimate.part17_flat_3 * (estimate.part18_flat_3 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part15_flat_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_3) +"
-                " max(estimate.part17_flat_3 * estimate.part18_flat_3 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part19_flat_3) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_3 + estimate.part16_flat_3 + estimate.part19_flat_3) if want_dw else 0.0)"
-                " if config.variant_3 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " estimate.part12_flat_4, estimate.part16_flat_4,"
+                " (estimate.part17_flat_4 * (estimate.part18_flat_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_4) +"
+                " max(estimate.part17_flat_4 * estimate.part18_flat_4 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_4) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_4 + estimate.part16_flat_4 + estimate.part19_flat_4) if want_dw else 0.0)"
+                " if config.variant_4 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_tiled_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) / max(estimate.part0_tiled_3, 1.0),"
+                " (estimate.part0_tiled_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_tiled_4, 1.0),"
                 " 0.0) if want_dw else 0.0) + (0.0 + (float(V * K * bytes_of(T)) if want_dw else 0.0))) / rate.memory,"
-                " estimate.part17_tiled_3, estimate.part23_tiled_3,"
-                " (estimate.part24_tiled_3 * (estimate.part25_tiled_3 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_tiled_3 *"
-                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_3) +"
-                " max(estimate.part24_tiled_3 * estimate.part25_tiled_3 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_tiled_3) + fitted.nest_not_overlapped *"
-                " (estimate.part17_tiled_3 + estimate.part23_tiled_3 + estimate.part26_tiled_3) if want_dw else 0.0))"
+                " estimate.part17_tiled_4, estimate.part23_tiled_4,"
+                " (estimate.part24_tiled_4 * (estimate.part25_tiled_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_tiled_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_4) +"
+                " max(estimate.part24_tiled_4 * estimate.part25_tiled_4 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26_tiled_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_tiled_4 + estimate.part23_tiled_4 + estimate.part26_tiled_4) if want_dw else 0.0))"
                 " + float(slab.count) * (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " float(M * K) * float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
                 " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -13594,120 +14599,120 @@ DESCRIPTION = runtime.Description(
             ),
             slabs="slab.count",
             terms=(
-                ("launch.elements_flat_3", "tile.v_k_3"),
-                ("estimate.part0_flat_3", "float(V * K * 4)"),
-                ("estimate.part1_flat_3", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_flat_4", "tile.v_k_4"),
+                ("estimate.part0_flat_4", "float(V * K * 4)"),
+                ("estimate.part1_flat_4", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_flat_3",
+                    "estimate.part2_flat_4",
                     (
-                        "estimate.part1_flat_3 if want_dw and gcd(16, V * K) < estimate.part1_flat_3"
-                        " and tile.v_k_3 >= 512 and V * K > 0"
+                        "estimate.part1_flat_4 if want_dw and gcd(16, V * K) < estimate.part1_flat_4"
+                        " and tile.v_k_4 >= 512 and V * K > 0"
                         " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
                     ),
                 ),
-                ("estimate.part3_flat_3", "tiles(V * K + (estimate.part2_flat_3 - 1), tile.v_k_3)"),
-                ("estimate.part4_flat_3", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_3))"),
+                ("estimate.part3_flat_4", "tiles(V * K + (estimate.part2_flat_4 - 1), tile.v_k_4)"),
+                ("estimate.part4_flat_4", "float(max(V * K, 1)) / float(cdiv(max(V * K, 1), tile.v_k_4))"),
                 (
-                    "estimate.part5_flat_3",
+                    "estimate.part5_flat_4",
                     (
-                        "min(max(1 if estimate.part2_flat_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        "min(max(1 if estimate.part2_flat_4 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
                         " and (not want_dw or stride1.dw == 1) and V * K > 0 and V * K % 2 == 1"
                         " else gcd(16, V * K), 1) if gcd(16, V * K) < 16 else gcd(16, V * K), 16)"
                     ),
                 ),
                 (
-                    "estimate.part6_flat_3",
+                    "estimate.part6_flat_4",
                     (
-                        "max(min(min(estimate.part5_flat_3, 4) if stride1.dw_total == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 4))"
+                        "max(min(min(estimate.part5_flat_4, 4) if stride1.dw_total == 1 else 1, tile.v_k_4),"
+                        " min(estimate.part2_flat_4, 4))"
                     ),
                 ),
                 (
-                    "estimate.part7_flat_3",
+                    "estimate.part7_flat_4",
                     (
-                        "max(min(estimate.part6_flat_3 if want_dw"
-                        " else 0, tile.v_k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part6_flat_4 if want_dw"
+                        " else 0, tile.v_k_4 // (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part8_flat_3",
-                    "cdiv(tile.v_k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.v_k_3, estimate.part7_flat_3)))",
+                    "estimate.part8_flat_4",
+                    "cdiv(tile.v_k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.v_k_4, estimate.part7_flat_4)))",
                 ),
                 (
-                    "estimate.part9_flat_3",
+                    "estimate.part9_flat_4",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part8_flat_3)) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_4) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_4)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part10_flat_3",
-                    "min(min(estimate.part9_flat_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                    "estimate.part10_flat_4",
+                    "min(min(estimate.part9_flat_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part11_flat_3",
+                    "estimate.part11_flat_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_3 if stride1.dw_total == 1"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_4 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_4 if stride1.dw_total == 1"
                         " else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_flat_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_3 if stride1.dw == 1 else 1.0)"
+                        " (1.0 * estimate.part4_flat_4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_4 if stride1.dw == 1 else 1.0)"
                         " * float(bytes_of(T)))) if want_dw else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_3 - estimate.part10_flat_3) * float(config.warps_3 * gpu.warp_size) *"
+                        " ((estimate.part9_flat_4 - estimate.part10_flat_4) * float(config.warps_4 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part12_flat_3",
-                    "float(cdiv(estimate.part3_flat_3, gpu.sms)) * estimate.part11_flat_3 / rate.clock",
+                    "estimate.part12_flat_4",
+                    "float(cdiv(estimate.part3_flat_4, gpu.sms)) * estimate.part11_flat_4 / rate.clock",
                 ),
                 (
-                    "estimate.part13_flat_3",
-                    "fitted.nest_peeled * float(estimate.part8_flat_3) if estimate.part2_flat_3 > 1 else 0.0",
+                    "estimate.part13_flat_4",
+                    "fitted.nest_peeled * float(estimate.part8_flat_4) if estimate.part2_flat_4 > 1 else 0.0",
                 ),
                 (
-                    "estimate.part14_flat_3",
+                    "estimate.part14_flat_4",
                     (
-                        "max(min(min(estimate.part5_flat_3, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_3),"
-                        " min(estimate.part2_flat_3, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part5_flat_4, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.v_k_4),"
+                        " min(estimate.part2_flat_4, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part15_flat_3",
+                    "estimate.part15_flat_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_3 * (1 + (1 if want_dw else 0)) +"
+                        " (fitted.nest_issue * float(estimate.part8_flat_4 * (1 + (1 if want_dw else 0)) +"
                         " (8 if want_dw else 0)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part6_flat_3)) +"
-                        " estimate.part13_flat_3) / 1.0 if want_dw else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_3, estimate.part14_flat_3)) +"
-                        " estimate.part13_flat_3 + (0.0 if"
-                        " min(estimate.part14_flat_3, cdiv(tile.v_k_3, config.warps_3 * gpu.warp_size)) =="
-                        " estimate.part7_flat_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_4, estimate.part6_flat_4)) +"
+                        " estimate.part13_flat_4) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_4, estimate.part14_flat_4)) +"
+                        " estimate.part13_flat_4 + (0.0 if"
+                        " min(estimate.part14_flat_4, cdiv(tile.v_k_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part7_flat_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_4))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part16_flat_3",
+                    "estimate.part16_flat_4",
                     (
-                        "float(cdiv(estimate.part3_flat_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part15_flat_3 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_flat_4, gpu.sms) * config.warps_4 * gpu.warp_size) *"
+                        " estimate.part15_flat_4 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part17_flat_3",
+                    "estimate.part17_flat_4",
                     (
-                        "max(float(cdiv(estimate.part3_flat_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_3, rate.threads) /"
-                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_3 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part3_flat_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_4 * 4.0 if want_dw else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part18_flat_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_3", "float(estimate.part3_flat_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part18_flat_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_4", "float(estimate.part3_flat_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -13732,148 +14737,148 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_3", "tile.v_3 * tile.k_3"),
-                ("estimate.part0_tiled_3", "float(V * K * 4)"),
-                ("estimate.part1_tiled_3", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_tiled_4", "tile.v_4 * tile.k_4"),
+                ("estimate.part0_tiled_4", "float(V * K * 4)"),
+                ("estimate.part1_tiled_4", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_tiled_3",
+                    "estimate.part2_tiled_4",
                     (
-                        "estimate.part1_tiled_3 if want_dw"
-                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < estimate.part1_tiled_3"
-                        " and tile.k_3 >= 512 and K > 0 and"
+                        "estimate.part1_tiled_4 if want_dw"
+                        " and gcd(16, K, stride2.dw_total if want_dw else 0) < estimate.part1_tiled_4"
+                        " and tile.k_4 >= 512 and K > 0 and"
                         " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                         " and (stride2.dw_total if want_dw else 0) >= 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                         " and (stride2.dw if want_dw else 0) >= 0"
-                        " and (stride2.dw if want_dw else 0) % estimate.part1_tiled_3 =="
-                        " (stride2.dw_total if want_dw else 0) % estimate.part1_tiled_3) else 1"
+                        " and (stride2.dw if want_dw else 0) % estimate.part1_tiled_4 =="
+                        " (stride2.dw_total if want_dw else 0) % estimate.part1_tiled_4) else 1"
                     ),
                 ),
-                ("estimate.part3_tiled_3", "tiles(V, tile.v_3) * tiles(K + (estimate.part2_tiled_3 - 1), tile.k_3)"),
-                ("estimate.part4_tiled_3", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_3))"),
-                ("estimate.part5_tiled_3", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v_3))"),
-                ("estimate.part6_tiled_3", "1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * 4.0"),
-                ("estimate.part7_tiled_3", "gcd(16, stride1.dw_total if want_dw else 0, V)"),
+                ("estimate.part3_tiled_4", "tiles(V, tile.v_4) * tiles(K + (estimate.part2_tiled_4 - 1), tile.k_4)"),
+                ("estimate.part4_tiled_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_tiled_4", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v_4))"),
+                ("estimate.part6_tiled_4", "1.0 * estimate.part4_tiled_4 * estimate.part5_tiled_4 * 4.0"),
+                ("estimate.part7_tiled_4", "gcd(16, stride1.dw_total if want_dw else 0, V)"),
                 (
-                    "estimate.part8_tiled_3",
+                    "estimate.part8_tiled_4",
                     "gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0)",
                 ),
                 (
-                    "estimate.part9_tiled_3",
+                    "estimate.part9_tiled_4",
                     (
-                        "max(1 if estimate.part2_tiled_3 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
-                        " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_3"
-                        " if estimate.part8_tiled_3 < 16 else 1, 1)"
+                        "max(1 if estimate.part2_tiled_4 > 1 else 0 if (not want_dw or stride1.dw_total == 1)"
+                        " and (not want_dw or stride1.dw == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_4"
+                        " if estimate.part8_tiled_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part10_tiled_3", "gcd(16, stride2.dw_total if want_dw else 0, K)"),
+                ("estimate.part10_tiled_4", "gcd(16, stride2.dw_total if want_dw else 0, K)"),
                 (
-                    "estimate.part11_tiled_3",
+                    "estimate.part11_tiled_4",
                     (
-                        "max(min(min(estimate.part9_tiled_3 if estimate.part7_tiled_3 < 16"
-                        " else estimate.part7_tiled_3, 16, 4) if stride2.dw_total == 1 else 1, tile.v_3),"
-                        " min(min(estimate.part9_tiled_3 if estimate.part10_tiled_3 < 16"
-                        " else estimate.part10_tiled_3, 16, 4) if stride1.dw_total == 1 else 1, tile.k_3),"
-                        " min(estimate.part2_tiled_3, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tiled_3",
-                    (
-                        "max(min(estimate.part11_tiled_3 if want_dw"
-                        " else 0, tile.v_3 * tile.k_3 // (config.warps_3 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part9_tiled_4 if estimate.part7_tiled_4 < 16"
+                        " else estimate.part7_tiled_4, 16, 4) if stride2.dw_total == 1 else 1, tile.v_4),"
+                        " min(min(estimate.part9_tiled_4 if estimate.part10_tiled_4 < 16"
+                        " else estimate.part10_tiled_4, 16, 4) if stride1.dw_total == 1 else 1, tile.k_4),"
+                        " min(estimate.part2_tiled_4, 4))"
                     ),
                 ),
                 (
-                    "estimate.part13_tiled_3",
+                    "estimate.part12_tiled_4",
                     (
-                        "cdiv(tile.k_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.k_3, estimate.part12_tiled_3)))"
-                        " * cdiv(tile.v_3, min(tile.v_3, cdiv(config.warps_3 * gpu.warp_size *"
-                        " estimate.part12_tiled_3, tile.k_3)))"
+                        "max(min(estimate.part11_tiled_4 if want_dw"
+                        " else 0, tile.v_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part14_tiled_3",
+                    "estimate.part13_tiled_4",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_3) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_tiled_3)) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part12_tiled_4)))"
+                        " * cdiv(tile.v_4, min(tile.v_4, cdiv(config.warps_4 * gpu.warp_size *"
+                        " estimate.part12_tiled_4, tile.k_4)))"
                     ),
                 ),
                 (
-                    "estimate.part15_tiled_3",
-                    "min(min(estimate.part14_tiled_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                    "estimate.part14_tiled_4",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_4) if want_dw else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_4)) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_tiled_3",
+                    "estimate.part15_tiled_4",
+                    "min(min(estimate.part14_tiled_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_tiled_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_3"
-                        " if stride2.dw_total == 1 else 1.0), estimate.part4_tiled_3 *"
-                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw_total) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_4"
+                        " if stride2.dw_total == 1 else 1.0), estimate.part4_tiled_4 *"
+                        " (estimate.part5_tiled_4 if estimate.part4_tiled_4 >= float(stride2.dw_total) else 1.0)"
                         " if stride1.dw_total == 1 else 1.0) * 4.0)) if want_dw else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_tiled_3 * estimate.part5_tiled_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_3 if stride2.dw == 1"
-                        " else 1.0), estimate.part4_tiled_3 *"
-                        " (estimate.part5_tiled_3 if estimate.part4_tiled_3 >= float(stride2.dw) else 1.0)"
+                        " (1.0 * estimate.part4_tiled_4 * estimate.part5_tiled_4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_4 if stride2.dw == 1"
+                        " else 1.0), estimate.part4_tiled_4 *"
+                        " (estimate.part5_tiled_4 if estimate.part4_tiled_4 >= float(stride2.dw) else 1.0)"
                         " if stride1.dw == 1 else 1.0) * float(bytes_of(T)))) if want_dw else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_3 - estimate.part15_tiled_3) *"
-                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_4 - estimate.part15_tiled_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part17_tiled_3",
-                    "float(cdiv(estimate.part3_tiled_3, gpu.sms)) * estimate.part16_tiled_3 / rate.clock",
+                    "estimate.part17_tiled_4",
+                    "float(cdiv(estimate.part3_tiled_4, gpu.sms)) * estimate.part16_tiled_4 / rate.clock",
                 ),
                 (
-                    "estimate.part18_tiled_3",
-                    "fitted.nest_peeled * float(estimate.part13_tiled_3) if estimate.part2_tiled_3 > 1 else 0.0",
+                    "estimate.part18_tiled_4",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_4) if estimate.part2_tiled_4 > 1 else 0.0",
                 ),
-                ("estimate.part19_tiled_3", "gcd(16, stride1.dw if want_dw else 0, V)"),
-                ("estimate.part20_tiled_3", "gcd(16, stride2.dw if want_dw else 0, K)"),
+                ("estimate.part19_tiled_4", "gcd(16, stride1.dw if want_dw else 0, V)"),
+                ("estimate.part20_tiled_4", "gcd(16, stride2.dw if want_dw else 0, K)"),
                 (
-                    "estimate.part21_tiled_3",
+                    "estimate.part21_tiled_4",
                     (
-                        "max(min(min(estimate.part9_tiled_3 if estimate.part19_tiled_3 < 16"
-                        " else estimate.part19_tiled_3, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.v_3),"
-                        " min(min(estimate.part9_tiled_3 if estimate.part20_tiled_3 < 16"
-                        " else estimate.part20_tiled_3, 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k_3),"
-                        " min(estimate.part2_tiled_3, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part9_tiled_4 if estimate.part19_tiled_4 < 16"
+                        " else estimate.part19_tiled_4, 16, 16 // bytes_of(T)) if stride2.dw == 1 else 1, tile.v_4),"
+                        " min(min(estimate.part9_tiled_4 if estimate.part20_tiled_4 < 16"
+                        " else estimate.part20_tiled_4, 16, 16 // bytes_of(T)) if stride1.dw == 1 else 1, tile.k_4),"
+                        " min(estimate.part2_tiled_4, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part22_tiled_3",
+                    "estimate.part22_tiled_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float((8 if want_dw else 0) + estimate.part13_tiled_3 *"
+                        " (fitted.nest_issue * float((8 if want_dw else 0) + estimate.part13_tiled_4 *"
                         " ((1 if want_dw else 0) + 1)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part11_tiled_3)) +"
-                        " estimate.part18_tiled_3) / 1.0 if want_dw else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_3, estimate.part21_tiled_3)) +"
-                        " estimate.part18_tiled_3 + (0.0 if"
-                        " min(estimate.part21_tiled_3, cdiv(tile.k_3 * tile.v_3, config.warps_3 * gpu.warp_size)) =="
-                        " estimate.part12_tiled_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13_tiled_3))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_4, estimate.part11_tiled_4)) +"
+                        " estimate.part18_tiled_4) / 1.0 if want_dw else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_4, estimate.part21_tiled_4)) +"
+                        " estimate.part18_tiled_4 + (0.0 if"
+                        " min(estimate.part21_tiled_4, cdiv(tile.k_4 * tile.v_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part12_tiled_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13_tiled_4))) / 1.0 if want_dw else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_tiled_3",
+                    "estimate.part23_tiled_4",
                     (
-                        "float(cdiv(estimate.part3_tiled_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part22_tiled_3 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_tiled_4, gpu.sms) * config.warps_4 * gpu.warp_size) *"
+                        " estimate.part22_tiled_4 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_tiled_3",
+                    "estimate.part24_tiled_4",
                     (
-                        "max(float(cdiv(estimate.part3_tiled_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_tiled_3, rate.threads) /"
-                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part6_tiled_3 if want_dw else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part3_tiled_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_tiled_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part6_tiled_4 if want_dw else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_tiled_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_tiled_3", "float(estimate.part3_tiled_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_tiled_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_tiled_4", "float(estimate.part3_tiled_4) * fitted.nest_dispatch / rate.clock"),
                 ("aligned.t_2", "True"),
                 ("bytes.t_2", "bytes_of(T)"),
                 ("stride2.t_2", "cdiv(V, 16) * 16 if m_slab_length > 1 else 0"),
@@ -14747,7 +15752,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t_2 and (stride1.t_2 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and V % (16 // bytes_of(T)) == 0 and stride2.t_2 % (16 // bytes_of(T)) == 0"
                         " or stride2.t_2 == 1 and m_slab_length % 16 == 0 and stride1.t_2 % 16 == 0)"
@@ -14768,7 +15776,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -14792,9 +15801,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -14809,8 +15821,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(V, tile.v) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.v if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.v if launch.swap else tile.k, tile.v if launch.swap else tile.k)"
+                        " if (tile.v if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main, (tile.v if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.v if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.v if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t_2 == 1 or not launch.swap and gpu.tma"
+                        " and operands.stride1.x == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -14844,8 +15893,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.v) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.v if launch.swap else tile.k, 32 + (tile.v if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -14878,8 +15931,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dw or aligned.dw_total"
@@ -14888,25 +15953,29 @@ DESCRIPTION = runtime.Description(
                         " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if not want_dw or aligned.dw_total"
-                        " and (stride1.dw_total == 1 and K % 16 == 0"
-                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
-                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dw or aligned.dw_total"
@@ -14915,28 +15984,74 @@ DESCRIPTION = runtime.Description(
                         " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
-                        " if want_dw else 0.0)))))"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.v * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) if split.m > 1"
+                        " else float((tile.k if launch.swap else tile.v) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.v * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dw or aligned.dw_total"
+                        " and (stride1.dw_total == 1 and K % 16 == 0"
+                        " and (stride2.dw_total if want_dw else 0) % 16 == 0 or stride2.dw_total == 1"
+                        " and V % 16 == 0 and (stride1.dw_total if want_dw else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw_total == 1 else 16 if stride2.dw_total == 1 else 1)) / 2.0"
+                        " if want_dw else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.v * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -14967,6 +16082,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.v if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -14976,14 +16092,14 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.v) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t_2 == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if not launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t_2 == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.v) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.v) if launch.swap"
+                    " else min((tile.v if launch.swap else tile.k) & -(tile.v if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dw and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -15006,13 +16122,13 @@ DESCRIPTION = runtime.Description(
                 "tile.v_1 >= 16 * config.pieces_1",
                 "config.tail_1 != 'halved' or split.k_1 == 1 and tile.v_1 >= 64",
                 "gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_3 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
-                "config.variant_3 != 'flat' or max(launch.elements_flat_3, 1) <= 65536",
-                "config.variant_3 != 'flat' or config.warps_3 * gpu.warp_size <= 1024",
-                "config.variant_3 != 'flat' or gpu.pdl or config.overlap_3 == 'none'",
-                "config.variant_3 != 'tiled' or max(launch.elements_tiled_3, 1) <= 65536",
-                "config.variant_3 != 'tiled' or config.warps_3 * gpu.warp_size <= 1024",
-                "config.variant_3 != 'tiled' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_4 != 'flat' or not want_dw or stride2.dw == stride1.dw * K or V == 1",
+                "config.variant_4 != 'flat' or max(launch.elements_flat_4, 1) <= 65536",
+                "config.variant_4 != 'flat' or config.warps_4 * gpu.warp_size <= 1024",
+                "config.variant_4 != 'flat' or gpu.pdl or config.overlap_4 == 'none'",
+                "config.variant_4 != 'tiled' or max(launch.elements_tiled_4, 1) <= 65536",
+                "config.variant_4 != 'tiled' or config.warps_4 * gpu.warp_size <= 1024",
+                "config.variant_4 != 'tiled' or gpu.pdl or config.overlap_4 == 'none'",
             ),
             sensible=(
                 "tile.v < 2 * max(launch.height, 8 if launch.swap else 128)",
@@ -15061,27 +16177,27 @@ DESCRIPTION = runtime.Description(
                     " and stride2.teacher_w * bytes.teacher_w % 16 == 0 or bytes_of(T) > 1"
                     " and stride2.teacher_w == 1 and stride1.teacher_w * bytes.teacher_w % 16 == 0))"
                 ),
-                "config.variant_3 != 'flat' or tile.v_k_3 <= next_power_of_2(V * K)",
-                "config.variant_3 != 'flat' or min(64, next_power_of_2(V * K)) <= launch.elements_flat_3",
+                "config.variant_4 != 'flat' or tile.v_k_4 <= next_power_of_2(V * K)",
+                "config.variant_4 != 'flat' or min(64, next_power_of_2(V * K)) <= launch.elements_flat_4",
                 (
-                    "config.variant_3 != 'flat' or config.warps_3 == 1"
-                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_flat_3"
+                    "config.variant_4 != 'flat' or config.warps_4 == 1"
+                    " or 2 * config.warps_4 * gpu.warp_size <= launch.elements_flat_4"
                 ),
-                "config.variant_3 != 'flat' or launch.elements_flat_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "config.variant_3 != 'flat' or tile.k_3 == 1",
-                "config.variant_3 != 'flat' or tile.v_3 == 1",
-                "config.variant_3 != 'tiled' or tile.k_3 <= next_power_of_2(K)",
-                "config.variant_3 != 'tiled' or tile.v_3 <= next_power_of_2(V)",
+                "config.variant_4 != 'flat' or launch.elements_flat_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "config.variant_4 != 'flat' or tile.k_4 == 1",
+                "config.variant_4 != 'flat' or tile.v_4 == 1",
+                "config.variant_4 != 'tiled' or tile.k_4 <= next_power_of_2(K)",
+                "config.variant_4 != 'tiled' or tile.v_4 <= next_power_of_2(V)",
                 (
-                    "config.variant_3 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(V)) <="
-                    " launch.elements_tiled_3"
+                    "config.variant_4 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(V)) <="
+                    " launch.elements_tiled_4"
                 ),
                 (
-                    "config.variant_3 != 'tiled' or config.warps_3 == 1"
-                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tiled_3"
+                    "config.variant_4 != 'tiled' or config.warps_4 == 1"
+                    " or 2 * config.warps_4 * gpu.warp_size <= launch.elements_tiled_4"
                 ),
-                "config.variant_3 != 'tiled' or launch.elements_tiled_3 <= 128 * config.warps_3 * gpu.warp_size",
-                "config.variant_3 != 'tiled' or tile.v_k_3 == 1",
+                "config.variant_4 != 'tiled' or launch.elements_tiled_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "config.variant_4 != 'tiled' or tile.v_k_4 == 1",
             ),
             scratch=(
                 runtime.Tensor("t_2", "T", ("m_slab_length", "V"), role="scratch", strides=("cdiv(V, 16) * 16", "1")),
@@ -15866,8 +16982,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_distillation_backward_slabs_m_matmuls_hopper",
                     programs=(
-                        "(min(split.m * tiles(V, tile.v) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(V, tile.v) * launch.column_tiles) if want_dw else 0"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dw else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -15886,9 +17002,12 @@ DESCRIPTION = runtime.Description(
                         "tile.v",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         "gpu.tma and stride1.t_2 == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.x == 1",
                         "config.pingpong == 'yes'",
@@ -15899,10 +17018,10 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dw",
                     ),
                     descriptors=(
@@ -15941,6 +17060,38 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.m if stride1.t_2 == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride1.t_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_2",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t_2 == 1 else V", "V if stride1.t_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_2 if stride1.t_2 == 1 else stride1.t_2",
+                                "stride1.t_2 if stride1.t_2 == 1 else stride2.t_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.t_2 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t_2 == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_2",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "m_slab_length if stride1.t_2 == 1 else V", "V if stride1.t_2 == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_2 if stride1.t_2 == 1 else stride1.t_2",
+                                "stride1.t_2 if stride1.t_2 == 1 else stride2.t_2",
+                            ),
+                            block=(
+                                "tile.m if stride1.t_2 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t_2 == 1 else tile.m",
                             ),
                             offset="0",
                         ),
@@ -15984,6 +17135,40 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="m_slab_start * operands.folded2.x",
                         ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "m_slab_length if operands.stride1.x == 1 else K",
+                                "K if operands.stride1.x == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="m_slab_start * operands.folded2.x",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "m_slab_length if operands.stride1.x == 1 else K",
+                                "K if operands.stride1.x == 1 else m_slab_length",
+                            ),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="m_slab_start * operands.folded2.x",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -16005,83 +17190,83 @@ DESCRIPTION = runtime.Description(
                     "linear_distillation_backward_dw_flat",
                     programs=(
                         "tiles(V * K + ((16 // min(4, bytes_of(T)) if want_dw"
-                        " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                        " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_4 >= 512 and V * K > 0"
                         " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
-                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) - 1), tile.v_k_3)"
-                        " if config.variant_3 == 'flat' and slab.number == slab.count - 1 and want_dw else 0"
+                        " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) - 1), tile.v_k_4)"
+                        " if config.variant_4 == 'flat' and slab.number == slab.count - 1 and want_dw else 0"
                     ),
-                    warps="config.warps_3",
-                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("dw", "dw_total"),
                     scalars=("temperature",),
                     values=(
                         "K",
                         "V",
                         "dtype(call.int)",
-                        "tile.v_k_3",
-                        "config.overlap_3",
+                        "tile.v_k_4",
+                        "config.overlap_4",
                         "want_dw",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dw"
-                            " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_3 >= 512 and V * K > 0"
+                            " and gcd(16, V * K) < 16 // min(4, bytes_of(T)) and tile.v_k_4 >= 512 and V * K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1) > 1 else 0"
                             " if (not want_dw or stride1.dw_total == 1) and (not want_dw or stride1.dw == 1)"
                             " and V * K > 0 and V * K % 2 == 1 else gcd(16, V * K)"
                         ),
-                        "divides(tile.v_k_3, V * K)",
+                        "divides(tile.v_k_4, V * K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dw and gcd(16, V * K) < 16 // min(4, bytes_of(T))"
-                            " and tile.v_k_3 >= 512 and V * K > 0"
+                            " and tile.v_k_4 >= 512 and V * K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0) else 1"
                         ),
                         "want_dw",
                         "dtype(T)",
-                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "'evict_first' if config.cache_4 == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     "linear_distillation_backward_dw_tiled",
                     programs=(
-                        "tiles(V, tile.v_3) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
+                        "tiles(V, tile.v_4) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
                         " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                        " and tile.k_3 >= 512 and K > 0 and"
+                        " and tile.k_4 >= 512 and K > 0 and"
                         " (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                         " and (stride2.dw_total if want_dw else 0) >= 0)"
                         " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                         " and (stride2.dw if want_dw else 0) >= 0"
                         " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
-                        " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_3)"
-                        " if config.variant_3 == 'tiled' and slab.number == slab.count - 1 and want_dw else 0"
+                        " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_4)"
+                        " if config.variant_4 == 'tiled' and slab.number == slab.count - 1 and want_dw else 0"
                     ),
-                    warps="config.warps_3",
-                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("dw", "dw_total"),
                     scalars=("temperature",),
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
                             " and (stride2.dw if want_dw else 0) >= 0"
                             " and (stride2.dw if want_dw else 0) % (16 // min(4, bytes_of(T))) =="
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
-                            " tile.k_3)"
+                            " tile.k_4)"
                         ),
                         "K",
                         "V",
                         "dtype(call.int)",
-                        "tile.v_3",
-                        "config.overlap_3",
+                        "tile.v_4",
+                        "config.overlap_4",
                         "want_dw",
                         (
                             "(16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -16090,7 +17275,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -16099,7 +17284,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dw_total if want_dw else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -16112,11 +17297,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
                             " else 1"
                         ),
-                        "tile.k_3",
+                        "tile.k_4",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -16129,11 +17314,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dw_total if want_dw else 0, stride2.dw if want_dw else 0) < 16"
                             " else 1"
                         ),
-                        "divides(tile.k_3, K)",
+                        "divides(tile.k_4, K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dw"
                             " and gcd(16, K, stride2.dw_total if want_dw else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_3 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dw or stride1.dw_total == 1 and aligned.dw_total > 0"
                             " and (stride2.dw_total if want_dw else 0) >= 0)"
                             " and (not want_dw or stride1.dw == 1 and aligned.dw > 0"
@@ -16143,7 +17328,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dw",
                         "dtype(T)",
-                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "'evict_first' if config.cache_4 == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -16151,7 +17336,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_product",
-            digest="b8b39af5f9ba",
+            digest="74bd49d552d5",
             applies="v_slab_length * M <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
             preferred=(
                 "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
@@ -16163,28 +17348,28 @@ DESCRIPTION = runtime.Description(
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                         " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                             " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                             " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                     ),
@@ -16354,7 +17539,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.v_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.w_1 and"
                         " (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
                         " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
@@ -16598,6 +17783,22 @@ DESCRIPTION = runtime.Description(
                         " launch.bytes, (gpu.shared_bytes - 16384) // (2 * (tile.m + tile.k) * launch.bytes))), 16, 32"
                         " // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t_3 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, 32 if tile.m * tile.k >= 8192 else 64)"
+                            " if launch.is_narrow else (128"
+                            " if tile.m * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and stride1.t_3 == 1 else 8192) or gpu.shared_bytes <= 160000"
+                            " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.m + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.v",
@@ -16663,11 +17864,14 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
-                        " or not (aligned.t_3 and (stride2.t_3 == 1 and v_slab_length % 16 == 0"
-                        " and stride1.t_3 % 16 == 0 or stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
-                        " and M % (16 // bytes_of(T)) == 0 and stride2.t_3 % (16 // bytes_of(T)) == 0)"
-                        " and operands.aligned.w and (operands.stride2.w == 1 and v_slab_length % 16 == 0"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.m == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.v == 256 or not (aligned.t_3"
+                        " and (stride2.t_3 == 1 and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0"
+                        " or stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0 and M % (16 // bytes_of(T)) == 0"
+                        " and stride2.t_3 % (16 // bytes_of(T)) == 0) and operands.aligned.w"
+                        " and (operands.stride2.w == 1 and v_slab_length % 16 == 0"
                         " and operands.stride1.w % 16 == 0 and v_slab_start % 16 == 0 or operands.stride1.w == 1"
                         " and 0 % (16 // bytes_of(T)) == 0 and K % (16 // bytes_of(T)) == 0"
                         " and operands.stride2.w % (16 // bytes_of(T)) == 0))) else 'pointers'"
@@ -16702,9 +17906,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.v * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.m > 32"
-                        " and split.v * launch.tiles <= gpu.sms else 3 if tile.m <= 32"
-                        " and cdiv(split.v * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.v * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.m == 16 and tile.k == 64 and launch.length >= 2048 and tile.v == 256 else 3"
+                        " if tile.m <= 32 and cdiv(split.v * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -17955,7 +19161,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t_3 and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and M % (16 // bytes_of(T)) == 0 and stride2.t_3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t_3 == 1 and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)"
@@ -17976,7 +19185,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -17999,9 +19209,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -19466,7 +20679,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_v_matmuls_hopper",
-            digest="c3caa37feee9",
+            digest="fd6361dc9b29",
             applies=(
                 "v_slab_length * M <= 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " and gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -19509,59 +20722,60 @@ DESCRIPTION = runtime.Description(
             preferred=(
                 "(M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)"
                 " or M * V > 134217728 and V >= 512) and M > 64"
+                " and not (v_slab_length * bytes_of(T) <= 512 and M * K <= 24576 * gpu.sms)"
             ),
             knobs=(
                 runtime.Knob(
-                    "variant_2",
+                    "variant_4",
                     ("flat", "tiled"),
                     (
                         "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                         " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                        " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                        " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                         " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                     ),
                     alternatives=(
                         (
                             "'flat' if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'flat'"
                             " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                             " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                         (
                             "'tiled' if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat'"
                             " if (not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K) else 'tiled'"
                             " if not ((not want_dx or folded2.dx == stride1.dx * K or M == 1)"
-                            " and not divides(fit(64, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
+                            " and not divides(fit(gpu.tile, max(16, 2 * K - 1)), K)) else 'flat' if not want_dx"
                             " or folded2.dx == stride1.dx * K or M == 1 else 'tiled'"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_k_2",
+                    "tile.m_k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) if config.variant_2 == 'flat' else 1",
-                    group="_2",
+                    "fit(M * K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) if config.variant_4 == 'flat' else 1",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "cache_2",
+                    "cache_4",
                     ("default", "stream", "bypass"),
                     "'stream' if 0.0 + float(M * K * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.k_2",
+                    "tile.k_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "1 if config.variant_2 == 'flat' else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
+                    "1 if config.variant_4 == 'flat' else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms))))",
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'flat'"
+                            "1 if config.variant_4 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64)"
                             " if stride1.dx_total > 1 or 5 * K < 4 *"
                             " fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
@@ -19569,7 +20783,7 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                         (
-                            "1 if config.variant_2 == 'flat'"
+                            "1 if config.variant_4 == 'flat'"
                             " else fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)), 64"
                             " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, min(gpu.tile, max(512, M * K // (2 * gpu.sms)))) *"
@@ -19577,39 +20791,39 @@ DESCRIPTION = runtime.Description(
                             " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))))"
                         ),
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "tile.m_2",
+                    "tile.m_4",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'flat' else"
-                        " fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_2)"
+                        "1 if config.variant_4 == 'flat' else"
+                        " fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // tile.k_4)"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "warps_2",
+                    "warps_4",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(16, max(launch.elements_flat_2 // 512, min(launch.elements_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'flat' else"
-                        " fit(16, max(launch.elements_tiled_2 // 512, min(launch.elements_tiled_2 // 128, 4)))"
+                        "fit(16, max(launch.elements_flat_4 // 512, min(launch.elements_flat_4 // 128, 4)))"
+                        " if config.variant_4 == 'flat' else"
+                        " fit(16, max(launch.elements_tiled_4 // 512, min(launch.elements_tiled_4 // 128, 4)))"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
-                    "overlap_2",
+                    "overlap_4",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "(('late' if cdiv(M * K, tile.m_k_2) * tile.m_k_2 > 16384 * gpu.sms"
-                        " and cdiv(M * K, tile.m_k_2) * tile.m_k_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none') if config.variant_2 == 'flat'"
-                        " else ('late' if cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m_2) * cdiv(K, tile.k_2) * tile.m_2 * tile.k_2 <= 32768 * gpu.sms"
+                        "(('late' if cdiv(M * K, tile.m_k_4) * tile.m_k_4 > 16384 * gpu.sms"
+                        " and cdiv(M * K, tile.m_k_4) * tile.m_k_4 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_4 == 'flat'"
+                        " else ('late' if cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 > 16384 *"
+                        " gpu.sms and cdiv(M, tile.m_4) * cdiv(K, tile.k_4) * tile.m_4 * tile.k_4 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
-                    group="_2",
+                    group="_4",
                 ),
                 runtime.Knob(
                     "operands_1",
@@ -19707,7 +20921,7 @@ DESCRIPTION = runtime.Description(
                     "loads_1",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.v_1 > 32 and launch.height_1 >= 64"
+                        "'tma' if gpu.tma and (tile.v_1 > 32 and launch.height_1 > 48"
                         " or not (operands.aligned.w_1 and"
                         " (operands.stride1.w_1 == 1 and K % 16 == 0 and operands.stride2.w_1 % 16 == 0"
                         " or operands.stride2.w_1 == 1 and v_slab_length % 16 == 0"
@@ -19901,91 +21115,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -20003,7 +21383,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.v",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.m if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -20034,12 +21414,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5, launch.steps + 1)"
+                        " else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -20051,31 +21431,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_flat_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_flat_2, 1.0),"
+                " (estimate.part0_flat_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_flat_4, 1.0),"
                 " 0.0) if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part12_flat_2, estimate.part16_flat_2,"
-                " (estimate.part17_flat_2 * (estimate.part18_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part15_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_2) +"
-                " max(estimate.part17_flat_2 * estimate.part18_flat_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part19_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part12_flat_2 + estimate.part16_flat_2 + estimate.part19_flat_2) if want_dx else 0.0)"
-                " if config.variant_2 == 'flat' else 0.0 +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " estimate.part12_flat_4, estimate.part16_flat_4,"
+                " (estimate.part17_flat_4 * (estimate.part18_flat_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part15_flat_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part11_flat_4) +"
+                " max(estimate.part17_flat_4 * estimate.part18_flat_4 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part19_flat_4) + fitted.nest_not_overlapped *"
+                " (estimate.part12_flat_4 + estimate.part16_flat_4 + estimate.part19_flat_4) if want_dx else 0.0)"
+                " if config.variant_4 == 'flat' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_4)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0_tiled_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_tiled_2, 1.0),"
+                " (estimate.part0_tiled_4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_4 == 'bypass' else 1.0) / max(estimate.part0_tiled_4, 1.0),"
                 " 0.0) if want_dx else 0.0) + (0.0 + (float(M * K * bytes_of(T)) if want_dx else 0.0))) / rate.memory,"
-                " estimate.part17_tiled_2, estimate.part23_tiled_2,"
-                " (estimate.part24_tiled_2 * (estimate.part25_tiled_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_tiled_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_2) +"
-                " max(estimate.part24_tiled_2 * estimate.part25_tiled_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part26_tiled_2) + fitted.nest_not_overlapped *"
-                " (estimate.part17_tiled_2 + estimate.part23_tiled_2 + estimate.part26_tiled_2) if want_dx else 0.0))"
+                " estimate.part17_tiled_4, estimate.part23_tiled_4,"
+                " (estimate.part24_tiled_4 * (estimate.part25_tiled_4 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part22_tiled_4 *"
+                " max(float(config.warps_4) / 4.0, fitted.nest_instruction_latency) + estimate.part16_tiled_4) +"
+                " max(estimate.part24_tiled_4 * estimate.part25_tiled_4 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26_tiled_4) + fitted.nest_not_overlapped *"
+                " (estimate.part17_tiled_4 + estimate.part23_tiled_4 + estimate.part26_tiled_4) if want_dx else 0.0))"
                 " + float(slab.count) * (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " float(V * K) * float(bytes_of(T)) / rate.memory if config.operands_1 == 'aligned'"
                 " and not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
@@ -20134,120 +21514,120 @@ DESCRIPTION = runtime.Description(
             ),
             slabs="slab.count",
             terms=(
-                ("launch.elements_flat_2", "tile.m_k_2"),
-                ("estimate.part0_flat_2", "float(M * K * 4)"),
-                ("estimate.part1_flat_2", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_flat_4", "tile.m_k_4"),
+                ("estimate.part0_flat_4", "float(M * K * 4)"),
+                ("estimate.part1_flat_4", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_flat_2",
+                    "estimate.part2_flat_4",
                     (
-                        "estimate.part1_flat_2 if want_dx and gcd(16, M * K) < estimate.part1_flat_2"
-                        " and tile.m_k_2 >= 512 and M * K > 0"
+                        "estimate.part1_flat_4 if want_dx and gcd(16, M * K) < estimate.part1_flat_4"
+                        " and tile.m_k_4 >= 512 and M * K > 0"
                         " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1"
                     ),
                 ),
-                ("estimate.part3_flat_2", "tiles(M * K + (estimate.part2_flat_2 - 1), tile.m_k_2)"),
-                ("estimate.part4_flat_2", "float(max(M * K, 1)) / float(cdiv(max(M * K, 1), tile.m_k_2))"),
+                ("estimate.part3_flat_4", "tiles(M * K + (estimate.part2_flat_4 - 1), tile.m_k_4)"),
+                ("estimate.part4_flat_4", "float(max(M * K, 1)) / float(cdiv(max(M * K, 1), tile.m_k_4))"),
                 (
-                    "estimate.part5_flat_2",
+                    "estimate.part5_flat_4",
                     (
-                        "min(max(1 if estimate.part2_flat_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        "min(max(1 if estimate.part2_flat_4 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
                         " and (not want_dx or stride1.dx == 1) and M * K > 0 and M * K % 2 == 1"
                         " else gcd(16, M * K), 1) if gcd(16, M * K) < 16 else gcd(16, M * K), 16)"
                     ),
                 ),
                 (
-                    "estimate.part6_flat_2",
+                    "estimate.part6_flat_4",
                     (
-                        "max(min(min(estimate.part5_flat_2, 4) if stride1.dx_total == 1 else 1, tile.m_k_2),"
-                        " min(estimate.part2_flat_2, 4))"
+                        "max(min(min(estimate.part5_flat_4, 4) if stride1.dx_total == 1 else 1, tile.m_k_4),"
+                        " min(estimate.part2_flat_4, 4))"
                     ),
                 ),
                 (
-                    "estimate.part7_flat_2",
+                    "estimate.part7_flat_4",
                     (
-                        "max(min(estimate.part6_flat_2 if want_dx"
-                        " else 0, tile.m_k_2 // (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part6_flat_4 if want_dx"
+                        " else 0, tile.m_k_4 // (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part8_flat_2",
-                    "cdiv(tile.m_k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.m_k_2, estimate.part7_flat_2)))",
+                    "estimate.part8_flat_4",
+                    "cdiv(tile.m_k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.m_k_4, estimate.part7_flat_4)))",
                 ),
                 (
-                    "estimate.part9_flat_2",
+                    "estimate.part9_flat_4",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part8_flat_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part8_flat_2)) + 1.0"
+                        "16.0 + (0.0 + ((1.0 if estimate.part6_flat_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_flat_4) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part8_flat_4)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part10_flat_2",
-                    "min(min(estimate.part9_flat_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part10_flat_4",
+                    "min(min(estimate.part9_flat_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part11_flat_2",
+                    "estimate.part11_flat_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_2 if stride1.dx_total == 1"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part4_flat_4 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4_flat_4 if stride1.dx_total == 1"
                         " else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_2 if stride1.dx == 1 else 1.0)"
+                        " (1.0 * estimate.part4_flat_4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4_flat_4 if stride1.dx == 1 else 1.0)"
                         " * float(bytes_of(T)))) if want_dx else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part9_flat_2 - estimate.part10_flat_2) * float(config.warps_2 * gpu.warp_size) *"
+                        " ((estimate.part9_flat_4 - estimate.part10_flat_4) * float(config.warps_4 * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part12_flat_2",
-                    "float(cdiv(estimate.part3_flat_2, gpu.sms)) * estimate.part11_flat_2 / rate.clock",
+                    "estimate.part12_flat_4",
+                    "float(cdiv(estimate.part3_flat_4, gpu.sms)) * estimate.part11_flat_4 / rate.clock",
                 ),
                 (
-                    "estimate.part13_flat_2",
-                    "fitted.nest_peeled * float(estimate.part8_flat_2) if estimate.part2_flat_2 > 1 else 0.0",
+                    "estimate.part13_flat_4",
+                    "fitted.nest_peeled * float(estimate.part8_flat_4) if estimate.part2_flat_4 > 1 else 0.0",
                 ),
                 (
-                    "estimate.part14_flat_2",
+                    "estimate.part14_flat_4",
                     (
-                        "max(min(min(estimate.part5_flat_2, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.m_k_2),"
-                        " min(estimate.part2_flat_2, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part5_flat_4, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.m_k_4),"
+                        " min(estimate.part2_flat_4, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part15_flat_2",
+                    "estimate.part15_flat_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part8_flat_2 * (1 + (1 if want_dx else 0)) +"
+                        " (fitted.nest_issue * float(estimate.part8_flat_4 * (1 + (1 if want_dx else 0)) +"
                         " (8 if want_dx else 0)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part6_flat_2)) +"
-                        " estimate.part13_flat_2) / 1.0 if want_dx else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_2, estimate.part14_flat_2)) +"
-                        " estimate.part13_flat_2 + (0.0 if"
-                        " min(estimate.part14_flat_2, cdiv(tile.m_k_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part7_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8_flat_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_4, estimate.part6_flat_4)) +"
+                        " estimate.part13_flat_4) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_flat_4, estimate.part14_flat_4)) +"
+                        " estimate.part13_flat_4 + (0.0 if"
+                        " min(estimate.part14_flat_4, cdiv(tile.m_k_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part7_flat_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_flat_4))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part16_flat_2",
+                    "estimate.part16_flat_4",
                     (
-                        "float(cdiv(estimate.part3_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part15_flat_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_flat_4, gpu.sms) * config.warps_4 * gpu.warp_size) *"
+                        " estimate.part15_flat_4 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part17_flat_2",
+                    "estimate.part17_flat_4",
                     (
-                        "max(float(cdiv(estimate.part3_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part10_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_2 * 4.0 if want_dx else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part3_flat_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part10_flat_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (1.0 * estimate.part4_flat_4 * 4.0 if want_dx else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part18_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part19_flat_2", "float(estimate.part3_flat_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part18_flat_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part19_flat_4", "float(estimate.part3_flat_4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -20272,148 +21652,148 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tiled_2", "tile.m_2 * tile.k_2"),
-                ("estimate.part0_tiled_2", "float(M * K * 4)"),
-                ("estimate.part1_tiled_2", "16 // min(4, bytes_of(T))"),
+                ("launch.elements_tiled_4", "tile.m_4 * tile.k_4"),
+                ("estimate.part0_tiled_4", "float(M * K * 4)"),
+                ("estimate.part1_tiled_4", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part2_tiled_2",
+                    "estimate.part2_tiled_4",
                     (
-                        "estimate.part1_tiled_2 if want_dx"
-                        " and gcd(16, K, stride2.dx_total if want_dx else 0) < estimate.part1_tiled_2"
-                        " and tile.k_2 >= 512 and K > 0 and"
+                        "estimate.part1_tiled_4 if want_dx"
+                        " and gcd(16, K, stride2.dx_total if want_dx else 0) < estimate.part1_tiled_4"
+                        " and tile.k_4 >= 512 and K > 0 and"
                         " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
-                        " and (folded2.dx if want_dx else 0) % estimate.part1_tiled_2 =="
-                        " (stride2.dx_total if want_dx else 0) % estimate.part1_tiled_2) else 1"
+                        " and (folded2.dx if want_dx else 0) % estimate.part1_tiled_4 =="
+                        " (stride2.dx_total if want_dx else 0) % estimate.part1_tiled_4) else 1"
                     ),
                 ),
-                ("estimate.part3_tiled_2", "tiles(M, tile.m_2) * tiles(K + (estimate.part2_tiled_2 - 1), tile.k_2)"),
-                ("estimate.part4_tiled_2", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_2))"),
-                ("estimate.part5_tiled_2", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_2))"),
-                ("estimate.part6_tiled_2", "1.0 * estimate.part4_tiled_2 * estimate.part5_tiled_2 * 4.0"),
-                ("estimate.part7_tiled_2", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
+                ("estimate.part3_tiled_4", "tiles(M, tile.m_4) * tiles(K + (estimate.part2_tiled_4 - 1), tile.k_4)"),
+                ("estimate.part4_tiled_4", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.k_4))"),
+                ("estimate.part5_tiled_4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m_4))"),
+                ("estimate.part6_tiled_4", "1.0 * estimate.part4_tiled_4 * estimate.part5_tiled_4 * 4.0"),
+                ("estimate.part7_tiled_4", "gcd(16, stride1.dx_total if want_dx else 0, M)"),
                 (
-                    "estimate.part8_tiled_2",
+                    "estimate.part8_tiled_4",
                     "gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0)",
                 ),
                 (
-                    "estimate.part9_tiled_2",
+                    "estimate.part9_tiled_4",
                     (
-                        "max(1 if estimate.part2_tiled_2 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
-                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_2"
-                        " if estimate.part8_tiled_2 < 16 else 1, 1)"
+                        "max(1 if estimate.part2_tiled_4 > 1 else 0 if (not want_dx or stride1.dx_total == 1)"
+                        " and (not want_dx or stride1.dx == 1) and K > 0 and K % 2 == 1 else estimate.part8_tiled_4"
+                        " if estimate.part8_tiled_4 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part10_tiled_2", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
+                ("estimate.part10_tiled_4", "gcd(16, stride2.dx_total if want_dx else 0, K)"),
                 (
-                    "estimate.part11_tiled_2",
+                    "estimate.part11_tiled_4",
                     (
-                        "max(min(min(estimate.part9_tiled_2 if estimate.part7_tiled_2 < 16"
-                        " else estimate.part7_tiled_2, 16, 4) if stride2.dx_total == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part9_tiled_2 if estimate.part10_tiled_2 < 16"
-                        " else estimate.part10_tiled_2, 16, 4) if stride1.dx_total == 1 else 1, tile.k_2),"
-                        " min(estimate.part2_tiled_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tiled_2",
-                    (
-                        "max(min(estimate.part11_tiled_2 if want_dx"
-                        " else 0, tile.m_2 * tile.k_2 // (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part9_tiled_4 if estimate.part7_tiled_4 < 16"
+                        " else estimate.part7_tiled_4, 16, 4) if stride2.dx_total == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part9_tiled_4 if estimate.part10_tiled_4 < 16"
+                        " else estimate.part10_tiled_4, 16, 4) if stride1.dx_total == 1 else 1, tile.k_4),"
+                        " min(estimate.part2_tiled_4, 4))"
                     ),
                 ),
                 (
-                    "estimate.part13_tiled_2",
+                    "estimate.part12_tiled_4",
                     (
-                        "cdiv(tile.k_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.k_2, estimate.part12_tiled_2)))"
-                        " * cdiv(tile.m_2, min(tile.m_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part12_tiled_2, tile.k_2)))"
+                        "max(min(estimate.part11_tiled_4 if want_dx"
+                        " else 0, tile.m_4 * tile.k_4 // (config.warps_4 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part14_tiled_2",
+                    "estimate.part13_tiled_4",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_tiled_2) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_tiled_2)) + 1.0"
+                        "cdiv(tile.k_4, min(config.warps_4 * gpu.warp_size, cdiv(tile.k_4, estimate.part12_tiled_4)))"
+                        " * cdiv(tile.m_4, min(tile.m_4, cdiv(config.warps_4 * gpu.warp_size *"
+                        " estimate.part12_tiled_4, tile.k_4)))"
                     ),
                 ),
                 (
-                    "estimate.part15_tiled_2",
-                    "min(min(estimate.part14_tiled_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part14_tiled_4",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part11_tiled_4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_tiled_4) if want_dx else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_tiled_4)) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part16_tiled_2",
+                    "estimate.part15_tiled_4",
+                    "min(min(estimate.part14_tiled_4, 255.0), rate.registers / float(config.warps_4 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part16_tiled_4",
                     (
-                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_2"
-                        " if stride2.dx_total == 1 else 1.0), estimate.part4_tiled_2 *"
-                        " (estimate.part5_tiled_2 if estimate.part4_tiled_2 >= float(stride2.dx_total) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + (estimate.part6_tiled_4 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_tiled_4"
+                        " if stride2.dx_total == 1 else 1.0), estimate.part4_tiled_4 *"
+                        " (estimate.part5_tiled_4 if estimate.part4_tiled_4 >= float(stride2.dx_total) else 1.0)"
                         " if stride1.dx_total == 1 else 1.0) * 4.0)) if want_dx else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part4_tiled_2 * estimate.part5_tiled_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_2 if folded2.dx == 1"
-                        " else 1.0), estimate.part4_tiled_2 *"
-                        " (estimate.part5_tiled_2 if estimate.part4_tiled_2 >= float(folded2.dx) else 1.0)"
+                        " (1.0 * estimate.part4_tiled_4 * estimate.part5_tiled_4 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_tiled_4 if folded2.dx == 1"
+                        " else 1.0), estimate.part4_tiled_4 *"
+                        " (estimate.part5_tiled_4 if estimate.part4_tiled_4 >= float(folded2.dx) else 1.0)"
                         " if stride1.dx == 1 else 1.0) * float(bytes_of(T)))) if want_dx else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_2 - estimate.part15_tiled_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part14_tiled_4 - estimate.part15_tiled_4) *"
+                        " float(config.warps_4 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part17_tiled_2",
-                    "float(cdiv(estimate.part3_tiled_2, gpu.sms)) * estimate.part16_tiled_2 / rate.clock",
+                    "estimate.part17_tiled_4",
+                    "float(cdiv(estimate.part3_tiled_4, gpu.sms)) * estimate.part16_tiled_4 / rate.clock",
                 ),
                 (
-                    "estimate.part18_tiled_2",
-                    "fitted.nest_peeled * float(estimate.part13_tiled_2) if estimate.part2_tiled_2 > 1 else 0.0",
+                    "estimate.part18_tiled_4",
+                    "fitted.nest_peeled * float(estimate.part13_tiled_4) if estimate.part2_tiled_4 > 1 else 0.0",
                 ),
-                ("estimate.part19_tiled_2", "gcd(16, stride1.dx if want_dx else 0, M)"),
-                ("estimate.part20_tiled_2", "gcd(16, folded2.dx if want_dx else 0, K)"),
+                ("estimate.part19_tiled_4", "gcd(16, stride1.dx if want_dx else 0, M)"),
+                ("estimate.part20_tiled_4", "gcd(16, folded2.dx if want_dx else 0, K)"),
                 (
-                    "estimate.part21_tiled_2",
+                    "estimate.part21_tiled_4",
                     (
-                        "max(min(min(estimate.part9_tiled_2 if estimate.part19_tiled_2 < 16"
-                        " else estimate.part19_tiled_2, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_2),"
-                        " min(min(estimate.part9_tiled_2 if estimate.part20_tiled_2 < 16"
-                        " else estimate.part20_tiled_2, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_2),"
-                        " min(estimate.part2_tiled_2, 16 // bytes_of(T)))"
+                        "max(min(min(estimate.part9_tiled_4 if estimate.part19_tiled_4 < 16"
+                        " else estimate.part19_tiled_4, 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m_4),"
+                        " min(min(estimate.part9_tiled_4 if estimate.part20_tiled_4 < 16"
+                        " else estimate.part20_tiled_4, 16, 16 // bytes_of(T)) if stride1.dx == 1 else 1, tile.k_4),"
+                        " min(estimate.part2_tiled_4, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part22_tiled_2",
+                    "estimate.part22_tiled_4",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float((8 if want_dx else 0) + estimate.part13_tiled_2 *"
+                        " (fitted.nest_issue * float((8 if want_dx else 0) + estimate.part13_tiled_4 *"
                         " ((1 if want_dx else 0) + 1)) + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_2, estimate.part11_tiled_2)) +"
-                        " estimate.part18_tiled_2) / 1.0 if want_dx else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_2, estimate.part21_tiled_2)) +"
-                        " estimate.part18_tiled_2 + (0.0 if"
-                        " min(estimate.part21_tiled_2, cdiv(tile.k_2 * tile.m_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part12_tiled_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13_tiled_2))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_4, estimate.part11_tiled_4)) +"
+                        " estimate.part18_tiled_4) / 1.0 if want_dx else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tiled_4, estimate.part21_tiled_4)) +"
+                        " estimate.part18_tiled_4 + (0.0 if"
+                        " min(estimate.part21_tiled_4, cdiv(tile.k_4 * tile.m_4, config.warps_4 * gpu.warp_size)) =="
+                        " estimate.part12_tiled_4 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13_tiled_4))) / 1.0 if want_dx else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23_tiled_2",
+                    "estimate.part23_tiled_4",
                     (
-                        "float(cdiv(estimate.part3_tiled_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part22_tiled_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part3_tiled_4, gpu.sms) * config.warps_4 * gpu.warp_size) *"
+                        " estimate.part22_tiled_4 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24_tiled_2",
+                    "estimate.part24_tiled_4",
                     (
-                        "max(float(cdiv(estimate.part3_tiled_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_tiled_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + (estimate.part6_tiled_2 if want_dx else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part3_tiled_4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_tiled_4, rate.threads) /"
+                        " float(config.warps_4 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part6_tiled_4 if want_dx else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25_tiled_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26_tiled_2", "float(estimate.part3_tiled_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25_tiled_4", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26_tiled_4", "float(estimate.part3_tiled_4) * fitted.nest_dispatch / rate.clock"),
                 ("aligned.t_3", "True"),
                 ("bytes.t_3", "bytes_of(T)"),
                 ("stride2.t_3", "cdiv(M, 16) * 16 if v_slab_length > 1 else 0"),
@@ -21283,7 +22663,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (aligned.t_3 and (stride1.t_3 == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and M % (16 // bytes_of(T)) == 0 and stride2.t_3 % (16 // bytes_of(T)) == 0"
                         " or stride2.t_3 == 1 and v_slab_length % 16 == 0 and stride1.t_3 % 16 == 0)"
@@ -21304,7 +22687,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.resident",
                     (
-                        "1 if launch1.split * launch1.tiles > gpu.sms and launch1.tma and launch1.warps == 8"
+                        "1 if (launch1.split * launch1.tiles > gpu.sms or launch1.rows * launch1.columns >= 32768"
+                        " and launch1.split == 1) and launch1.tma and launch1.warps == 8"
                         " and not launch1.is_narrow else 0"
                     ),
                 ),
@@ -21327,9 +22711,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes) // launch1.stage_bytes, 8"
-                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms else 3"
-                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
-                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
+                        " if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256 else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -21344,8 +22731,45 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.v)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"
+                        " if (tile.m if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main, (tile.m if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.m if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.m if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.v * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and stride1.t_3 == 1 or not launch.swap and gpu.tma"
+                        " and operands.stride1.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -21379,8 +22803,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.m if launch.swap else tile.k, 32 + (tile.m if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.v * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -21413,8 +22841,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dx or aligned.dx_total"
@@ -21423,25 +22863,29 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0))))) / estimate.gemm.turns +"
-                        " max(2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
-                        " (0.0 if not want_dx or aligned.dx_total"
-                        " and (stride1.dx_total == 1 and K % 16 == 0"
-                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
-                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0))))) - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.v > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
                         " (0.0 if not want_dx or aligned.dx_total"
@@ -21450,28 +22894,74 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
                         " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
-                        " if want_dx else 0.0)))))"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) if split.v > 1"
+                        " else float((tile.k if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.v > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * 4.0 +"
+                        " (0.0 if not want_dx or aligned.dx_total"
+                        " and (stride1.dx_total == 1 and K % 16 == 0"
+                        " and (stride2.dx_total if want_dx else 0) % 16 == 0 or stride2.dx_total == 1"
+                        " and M % 16 == 0 and (stride1.dx_total if want_dx else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx_total == 1 else 16 if stride2.dx_total == 1 else 1)) / 2.0"
+                        " if want_dx else 0.0)))) + max(fitted.gemm_hopper_pointers * float(4 * tile.m * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.v), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -21502,6 +22992,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -21511,14 +23002,14 @@ DESCRIPTION = runtime.Description(
                 "tile.v * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and stride1.t_3 == 1 else tile.v) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and stride1.t_3 == 1 else tile.v) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
-                    " else tile.v) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.m) if launch.swap"
+                    " else min((tile.m if launch.swap else tile.k) & -(tile.m if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.w == 1 else tile.v) * bytes_of(T) >= 32"
                 ),
                 (
                     "gpu.capability == 90 and want_dx and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -21540,13 +23031,13 @@ DESCRIPTION = runtime.Description(
                 "tile.m_1 >= 16 * config.pieces_1",
                 "config.tail_1 != 'halved' or split.k_1 == 1 and tile.m_1 >= 64",
                 "gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_2 != 'flat' or not want_dx or folded2.dx == stride1.dx * K or M == 1",
-                "config.variant_2 != 'flat' or max(launch.elements_flat_2, 1) <= 65536",
-                "config.variant_2 != 'flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'flat' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'tiled' or max(launch.elements_tiled_2, 1) <= 65536",
-                "config.variant_2 != 'tiled' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tiled' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_4 != 'flat' or not want_dx or folded2.dx == stride1.dx * K or M == 1",
+                "config.variant_4 != 'flat' or max(launch.elements_flat_4, 1) <= 65536",
+                "config.variant_4 != 'flat' or config.warps_4 * gpu.warp_size <= 1024",
+                "config.variant_4 != 'flat' or gpu.pdl or config.overlap_4 == 'none'",
+                "config.variant_4 != 'tiled' or max(launch.elements_tiled_4, 1) <= 65536",
+                "config.variant_4 != 'tiled' or config.warps_4 * gpu.warp_size <= 1024",
+                "config.variant_4 != 'tiled' or gpu.pdl or config.overlap_4 == 'none'",
             ),
             sensible=(
                 "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
@@ -21595,27 +23086,27 @@ DESCRIPTION = runtime.Description(
                     " and folded2.teacher_x * bytes.teacher_x % 16 == 0 or bytes_of(T) > 1"
                     " and folded2.teacher_x == 1 and stride1.teacher_x * bytes.teacher_x % 16 == 0))"
                 ),
-                "config.variant_2 != 'flat' or tile.m_k_2 <= next_power_of_2(M * K)",
-                "config.variant_2 != 'flat' or min(64, next_power_of_2(M * K)) <= launch.elements_flat_2",
+                "config.variant_4 != 'flat' or tile.m_k_4 <= next_power_of_2(M * K)",
+                "config.variant_4 != 'flat' or min(64, next_power_of_2(M * K)) <= launch.elements_flat_4",
                 (
-                    "config.variant_2 != 'flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_flat_2"
+                    "config.variant_4 != 'flat' or config.warps_4 == 1"
+                    " or 2 * config.warps_4 * gpu.warp_size <= launch.elements_flat_4"
                 ),
-                "config.variant_2 != 'flat' or launch.elements_flat_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'flat' or tile.k_2 == 1",
-                "config.variant_2 != 'flat' or tile.m_2 == 1",
-                "config.variant_2 != 'tiled' or tile.k_2 <= next_power_of_2(K)",
-                "config.variant_2 != 'tiled' or tile.m_2 <= next_power_of_2(M)",
+                "config.variant_4 != 'flat' or launch.elements_flat_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "config.variant_4 != 'flat' or tile.k_4 == 1",
+                "config.variant_4 != 'flat' or tile.m_4 == 1",
+                "config.variant_4 != 'tiled' or tile.k_4 <= next_power_of_2(K)",
+                "config.variant_4 != 'tiled' or tile.m_4 <= next_power_of_2(M)",
                 (
-                    "config.variant_2 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(M)) <="
-                    " launch.elements_tiled_2"
+                    "config.variant_4 != 'tiled' or min(64, next_power_of_2(K) * next_power_of_2(M)) <="
+                    " launch.elements_tiled_4"
                 ),
                 (
-                    "config.variant_2 != 'tiled' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tiled_2"
+                    "config.variant_4 != 'tiled' or config.warps_4 == 1"
+                    " or 2 * config.warps_4 * gpu.warp_size <= launch.elements_tiled_4"
                 ),
-                "config.variant_2 != 'tiled' or launch.elements_tiled_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'tiled' or tile.m_k_2 == 1",
+                "config.variant_4 != 'tiled' or launch.elements_tiled_4 <= 128 * config.warps_4 * gpu.warp_size",
+                "config.variant_4 != 'tiled' or tile.m_k_4 == 1",
             ),
             scratch=(
                 runtime.Tensor("t_3", "T", ("v_slab_length", "M"), role="scratch", strides=("cdiv(M, 16) * 16", "1")),
@@ -22396,8 +23887,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_distillation_backward_slabs_v_matmuls_hopper",
                     programs=(
-                        "(min(split.v * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.v * tiles(M, tile.m) * launch.column_tiles) if want_dx else 0"
+                        "cdiv(split.v * launch.tiles, max(cdiv(split.v * launch.tiles, launch.resident * gpu.sms), 1))"
+                        " if want_dx else 0"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -22416,9 +23907,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.v",
                         "gpu.tma and stride1.t_3 == 1",
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.w == 1",
                         "config.pingpong == 'yes'",
@@ -22429,10 +23923,10 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                         "want_dx",
                     ),
                     descriptors=(
@@ -22471,6 +23965,38 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.v if stride1.t_3 == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride1.t_3 == 1 else tile.v",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_3",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t_3 == 1 else M", "M if stride1.t_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_3 if stride1.t_3 == 1 else stride1.t_3",
+                                "stride1.t_3 if stride1.t_3 == 1 else stride2.t_3",
+                            ),
+                            block=(
+                                "tile.v if stride1.t_3 == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.t_3 == 1 else tile.v",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t_3",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "v_slab_length if stride1.t_3 == 1 else M", "M if stride1.t_3 == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "stride2.t_3 if stride1.t_3 == 1 else stride1.t_3",
+                                "stride1.t_3 if stride1.t_3 == 1 else stride2.t_3",
+                            ),
+                            block=(
+                                "tile.v if stride1.t_3 == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.t_3 == 1 else tile.v",
                             ),
                             offset="0",
                         ),
@@ -22514,6 +24040,40 @@ DESCRIPTION = runtime.Description(
                             ),
                             offset="v_slab_start * operands.stride2.w",
                         ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.v if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.w == 1 else tile.v",
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=(
+                                "v_slab_length if operands.stride1.w == 1 else K",
+                                "K if operands.stride1.w == 1 else v_slab_length",
+                            ),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.v if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.w == 1 else tile.v",
+                            ),
+                            offset="v_slab_start * operands.stride2.w",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "80 if launch.resident > 1 else 168"),
@@ -22535,83 +24095,83 @@ DESCRIPTION = runtime.Description(
                     "linear_distillation_backward_dx_flat",
                     programs=(
                         "tiles(M * K + ((16 // min(4, bytes_of(T)) if want_dx"
-                        " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_2 >= 512 and M * K > 0"
+                        " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_4 >= 512 and M * K > 0"
                         " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
-                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) - 1), tile.m_k_2)"
-                        " if config.variant_2 == 'flat' and slab.number == slab.count - 1 and want_dx else 0"
+                        " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) - 1), tile.m_k_4)"
+                        " if config.variant_4 == 'flat' and slab.number == slab.count - 1 and want_dx else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("dx", "dx_total"),
                     scalars=("temperature",),
                     values=(
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_k_2",
-                        "config.overlap_2",
+                        "tile.m_k_4",
+                        "config.overlap_4",
                         "want_dx",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dx"
-                            " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_2 >= 512 and M * K > 0"
+                            " and gcd(16, M * K) < 16 // min(4, bytes_of(T)) and tile.m_k_4 >= 512 and M * K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1) > 1 else 0"
                             " if (not want_dx or stride1.dx_total == 1) and (not want_dx or stride1.dx == 1)"
                             " and M * K > 0 and M * K % 2 == 1 else gcd(16, M * K)"
                         ),
-                        "divides(tile.m_k_2, M * K)",
+                        "divides(tile.m_k_4, M * K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dx and gcd(16, M * K) < 16 // min(4, bytes_of(T))"
-                            " and tile.m_k_2 >= 512 and M * K > 0"
+                            " and tile.m_k_4 >= 512 and M * K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0) else 1"
                         ),
                         "want_dx",
                         "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_4 == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     "linear_distillation_backward_dx_tiled",
                     programs=(
-                        "tiles(M, tile.m_2) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
+                        "tiles(M, tile.m_4) * tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                         " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                        " and tile.k_2 >= 512 and K > 0 and"
+                        " and tile.k_4 >= 512 and K > 0 and"
                         " (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                         " and (stride2.dx_total if want_dx else 0) >= 0)"
                         " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                         " and (folded2.dx if want_dx else 0) >= 0"
                         " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
-                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_2)"
-                        " if config.variant_2 == 'tiled' and slab.number == slab.count - 1 and want_dx else 0"
+                        " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1), tile.k_4)"
+                        " if config.variant_4 == 'tiled' and slab.number == slab.count - 1 and want_dx else 0"
                     ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    warps="config.warps_4",
+                    pdl="config.overlap_4 != 'none' and config.overlap_4 != 'within'",
                     tensors=("dx", "dx_total"),
                     scalars=("temperature",),
                     values=(
                         (
                             "tiles(K + ((16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
                             " and (folded2.dx if want_dx else 0) >= 0"
                             " and (folded2.dx if want_dx else 0) % (16 // min(4, bytes_of(T))) =="
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) - 1),"
-                            " tile.k_2)"
+                            " tile.k_4)"
                         ),
                         "K",
                         "M",
                         "dtype(call.int)",
-                        "tile.m_2",
-                        "config.overlap_2",
+                        "tile.m_4",
+                        "config.overlap_4",
                         "want_dx",
                         (
                             "(16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22620,7 +24180,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1)"
                             " if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22629,7 +24189,7 @@ DESCRIPTION = runtime.Description(
                             " (stride2.dx_total if want_dx else 0) % (16 // min(4, bytes_of(T)))) else 1) > 1"
                             " else 1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22642,11 +24202,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
                             " else 1"
                         ),
-                        "tile.k_2",
+                        "tile.k_4",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22659,11 +24219,11 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, K, stride2.dx_total if want_dx else 0, folded2.dx if want_dx else 0) < 16"
                             " else 1"
                         ),
-                        "divides(tile.k_2, K)",
+                        "divides(tile.k_4, K)",
                         (
                             "16 // min(4, bytes_of(T)) if want_dx"
                             " and gcd(16, K, stride2.dx_total if want_dx else 0) < 16 // min(4, bytes_of(T))"
-                            " and tile.k_2 >= 512 and K > 0"
+                            " and tile.k_4 >= 512 and K > 0"
                             " and (not want_dx or stride1.dx_total == 1 and aligned.dx_total > 0"
                             " and (stride2.dx_total if want_dx else 0) >= 0)"
                             " and (not want_dx or stride1.dx == 1 and aligned.dx > 0"
@@ -22673,7 +24233,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "want_dx",
                         "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "'evict_first' if config.cache_4 == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -687,7 +687,7 @@ def linear_distillation_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max), row_max_acc)
     row_max = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_2, BLOCK_M), tl.float32)
-    row_max_2 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_V_TILES_2, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue1_columns), BLOCK_V_TILES_2):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_2).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue1_columns)
@@ -700,11 +700,14 @@ def linear_distillation_forward_product_2(
         )
         partial_sum = tl.load(partial_sum_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_2, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum, 0.0)
+    greatest = kl.max(row_max_2, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest)
+    weighted_acc *= rescale_2
     weighted = tl.sum(weighted_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_3, BLOCK_M), tl.float32)
-    row_max_2 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_2 = tl.full((BLOCK_V_TILES_3, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue3_columns), BLOCK_V_TILES_3):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_3).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue3_columns)
@@ -717,8 +720,11 @@ def linear_distillation_forward_product_2(
         )
         partial_acc = tl.load(partial_acc_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_3, float("-inf"))
-        row_max_2, rescale, p = kl.online_softmax(row_max_2, kl.max(score, 0, keep_dims=True), score)
+        row_max_2, rescale, p = kl.online_softmax(row_max_2, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_acc, 0.0)
+    greatest = kl.max(row_max_2, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_2, greatest)
+    weighted_acc *= rescale_2
     weighted_2 = tl.sum(weighted_acc, 0, keep_dims=True)
     row_max_acc = tl.full((BLOCK_V_TILES_4, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue5_columns), BLOCK_V_TILES_4):
@@ -731,7 +737,7 @@ def linear_distillation_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max_4), row_max_acc)
     row_max_2 = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_5, BLOCK_M), tl.float32)
-    row_max_3 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_3 = tl.full((BLOCK_V_TILES_5, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue6_columns), BLOCK_V_TILES_5):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_5).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue6_columns)
@@ -744,8 +750,11 @@ def linear_distillation_forward_product_2(
         )
         partial_sum_2 = tl.load(partial_sum_2_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_5, float("-inf"))
-        row_max_3, rescale, p = kl.online_softmax(row_max_3, kl.max(score, 0, keep_dims=True), score)
+        row_max_3, rescale, p = kl.online_softmax(row_max_3, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum_2, 0.0)
+    greatest = kl.max(row_max_3, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_3, greatest)
+    weighted_acc *= rescale_2
     weighted_3 = tl.sum(weighted_acc, 0, keep_dims=True)
     row_max_acc = tl.full((BLOCK_V_TILES_6, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue8_columns), BLOCK_V_TILES_6):
@@ -758,7 +767,7 @@ def linear_distillation_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max_6), row_max_acc)
     row_max_3 = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_7, BLOCK_M), tl.float32)
-    row_max_4 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_4 = tl.full((BLOCK_V_TILES_7, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue9_columns), BLOCK_V_TILES_7):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_7).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue9_columns)
@@ -771,8 +780,11 @@ def linear_distillation_forward_product_2(
         )
         partial_sum_3 = tl.load(partial_sum_3_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_7, float("-inf"))
-        row_max_4, rescale, p = kl.online_softmax(row_max_4, kl.max(score, 0, keep_dims=True), score)
+        row_max_4, rescale, p = kl.online_softmax(row_max_4, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum_3, 0.0)
+    greatest = kl.max(row_max_4, 0, keep_dims=True)
+    rescale_2 = kl.rescaling(row_max_4, greatest)
+    weighted_acc *= rescale_2
     weighted_4 = tl.sum(weighted_acc, 0, keep_dims=True)
     row_max_acc = tl.full((BLOCK_V_TILES_8, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue11_columns), BLOCK_V_TILES_8):
@@ -785,7 +797,7 @@ def linear_distillation_forward_product_2(
         row_max_acc = tl.where(v_tiles_mask, kl.maximum(row_max_acc, partial_max_8), row_max_acc)
     row_max_4 = kl.max(row_max_acc, 0, keep_dims=True)
     weighted_acc = tl.zeros((BLOCK_V_TILES_9, BLOCK_M), tl.float32)
-    row_max_5 = tl.full((1, BLOCK_M), float("-inf"), tl.float32)
+    row_max_5 = tl.full((BLOCK_V_TILES_9, BLOCK_M), float("-inf"), tl.float32)
     for v_tiles_start in range(0, kl.ceil_div(tl.cast(V, INT), epilogue12_columns), BLOCK_V_TILES_9):
         v_tiles = v_tiles_start + tl.arange(0, BLOCK_V_TILES_9).to(INT)[:, None]
         v_tiles_mask = v_tiles < kl.ceil_div(tl.cast(V, INT), epilogue12_columns)
@@ -798,8 +810,11 @@ def linear_distillation_forward_product_2(
         )
         partial_sum_4 = tl.load(partial_sum_4_ptrs, v_tiles_mask & m_mask)
         score = tl.where(v_tiles_mask, partial_max_9, float("-inf"))
-        row_max_5, rescale, p = kl.online_softmax(row_max_5, kl.max(score, 0, keep_dims=True), score)
+        row_max_5, rescale, p = kl.online_softmax(row_max_5, score, score)
         weighted_acc = weighted_acc * rescale + tl.where(v_tiles_mask, p * partial_sum_4, 0.0)
+    greatest = kl.max(row_max_5, 0, keep_dims=True)
+    rescale = kl.rescaling(row_max_5, greatest)
+    weighted_acc *= rescale
     weighted_5 = tl.sum(weighted_acc, 0, keep_dims=True)
 
     # let t = logsumexp(v: teacher)
@@ -820,4 +835,4 @@ def linear_distillation_forward_product_2(
     tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, t2, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="2622cbf23e6b")
+KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="8fd3a34c41e0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_forward",
-    digest="2622cbf23e6b",
+    digest="8fd3a34c41e0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -58,8 +58,9 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and 1 > gpu.sms or stream.width > 256"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                            " and 1 > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
@@ -853,7 +854,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2080,7 +2081,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="9e5ac2ae3311",
+            digest="5cb86daa953a",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2197,7 +2198,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
                         " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and operands.aligned.w"

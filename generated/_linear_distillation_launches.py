@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation",
-    digest="6d7f6a9b35da",
+    digest="82b1d0d7840c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,8 +68,9 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and 1 > gpu.sms or stream.width > 256"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and stream.rows <= 2 * gpu.sms else 32) if stream.rows <= 32"
+                            " and 1 > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
@@ -856,7 +857,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2070,7 +2071,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="product",
-            digest="bebafea59f3b",
+            digest="fed03aad187e",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -2187,7 +2188,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48"
                         " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
                         " and operands.folded2.x % 16 == 0 or operands.folded2.x == 1 and M % 16 == 0"
                         " and operands.stride1.x % 16 == 0) and operands.aligned.w"

@@ -369,46 +369,56 @@ def linear_input_gradient_hopper_contract(
     early_stride_0, early_stride_1,
     K, N, splits, m_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc, dx_desc, dx_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
+    early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc, dx_desc, dx_rest_desc, dx_rest_2_desc,
+    dx_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dx."""
     dy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, DY_TRANSPOSED,
+        JOINED and SWAP
     )
-    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(dy_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    w_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_N, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(dy_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_input_gradient_hopper_contract_producer,
                 (
-                    ring, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
-                    BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
-                    early_rest_desc, w_desc, w_rest_desc
+                    ring, dy_tiles, w_tiles, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M,
+                    BACKS_LEFT, BLOCK_K, BLOCK_N, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED, W_TRANSPOSED,
+                    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc,
+                    early_rest_2_desc, early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
                 linear_input_gradient_hopper_contract_consumer,
                 (
                     0, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
-                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED,
+                    JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
             (
                 linear_input_gradient_hopper_contract_consumer,
                 (
                     1, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
-                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED, UNROLL, W_TRANSPOSED, DY_TRANSPOSED,
+                    JOINED, T, dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc
                 )
             ),
         ],
@@ -419,12 +429,14 @@ def linear_input_gradient_hopper_contract(
 
 @gluon.jit
 def linear_input_gradient_hopper_contract_producer(
-    ring,
+    ring, dy_tiles, w_tiles,
     K, N, splits, m_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
+    early_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -437,19 +449,26 @@ def linear_input_gradient_hopper_contract_producer(
         k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_N):
             dy_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
                 (
-                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
-                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                    (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if not SWAP else PARTS]
+                    if dy_desc is not None
+                    else (early_desc, early_rest_desc, early_rest_2_desc, early_rest_3_desc)[:1 if not SWAP else PARTS]
                 )
-                + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                dy_at + w_at
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_at + w_at, dy_parts + w_parts
             )
             step += 1
 
@@ -460,19 +479,39 @@ def linear_input_gradient_hopper_contract_consumer(
     dx_ptr, partial_ptr,
     dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     K, N, splits, m_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    dx_desc, dx_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
     turn = 0
@@ -491,7 +530,7 @@ def linear_input_gradient_hopper_contract_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dx[m, k] = sum(n: dz * w[n, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_N):
@@ -510,10 +549,22 @@ def linear_input_gradient_hopper_contract_consumer(
                                     ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, w_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -522,12 +573,12 @@ def linear_input_gradient_hopper_contract_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -540,27 +591,25 @@ def linear_input_gradient_hopper_contract_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             m_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             m_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -568,12 +617,10 @@ def linear_input_gradient_hopper_contract_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         m_moved = (
                             first_row
                             + hopper.lanes(
@@ -587,13 +634,14 @@ def linear_input_gradient_hopper_contract_consumer(
                         )
                         k_moved = first_column + k_moved
                         m_moved_mask = m_moved < M
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dx[m, k] = sum(n: dz * w[n, k])
                         if dx_desc is not None:
-                            hopper.tma_store(
-                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dx_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dx_desc, dx_rest_desc, dx_rest_2_desc, dx_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dx_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
@@ -634,4 +682,4 @@ def linear_input_gradient_hopper_contract_merge(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="8b34e1bd39e5")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="a7a82406b406")

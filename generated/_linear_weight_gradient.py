@@ -373,8 +373,8 @@ def linear_weight_gradient_product_2(
     dy_stride_0, dy_stride_1, dbias_stride_0, early_stride_0, early_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, N_SECTORS: tl.constexpr, HAS_EARLY: tl.constexpr, act: tl.constexpr,
-    HAS_DBIAS: tl.constexpr, T: tl.constexpr,
+    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, HAS_BIAS: tl.constexpr, act: tl.constexpr, N_SECTORS: tl.constexpr,
+    HAS_EARLY: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
 ):
     """Writes dbias."""
     pid_n = tl.program_id(0).to(INT)
@@ -383,9 +383,10 @@ def linear_weight_gradient_product_2(
     if OVERLAP == "prefetch":
         m_2 = tl.arange(0, BLOCK_M).to(INT)[None, :]
         m_mask_2 = (m_2 < kl.multiple_of(M, ALIGN)) | EVEN_M
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, (n_sector < kl.multiple_of(N, ALIGN)) & m_mask_2)
+        if HAS_BIAS and act == "identity":
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[:, None] * 16
+            dy_ptrs_2 = dy_ptr + kl.multiple_of(kl.unfold(m_2, dy_stride_0), ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs_2, (n_sector < kl.multiple_of(N, ALIGN)) & m_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     n_multiple_of = kl.multiple_of(n * early_stride_0, ALIGN)
@@ -418,46 +419,56 @@ def linear_weight_gradient_hopper_contract(
     early_stride_0, early_stride_1,
     N, K, splits, n_tiles, k_tiles, M,
     T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
-    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr, MAIN_PIECE: tl.constexpr,
+    REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr, STACKED: tl.constexpr,
+    UNROLL: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
+    early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, dw_desc, dw_rest_desc, dw_rest_2_desc,
+    dw_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes dw."""
     dy_tiles = hopper.allocate_parts(
-        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_TRANSPOSED
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, DY_TRANSPOSED,
+        JOINED and SWAP
     )
-    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
-    ring = hopper.make_operand_ring(dy_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_M, X_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(dy_tiles + x_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 linear_weight_gradient_hopper_contract_producer,
                 (
-                    ring, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
-                    BLOCK_M, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, X_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
-                    early_rest_desc, x_desc, x_rest_desc
+                    ring, dy_tiles, x_tiles, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N,
+                    BACKS_LEFT, BLOCK_K, BLOCK_M, SWAP, PARTS, MAIN, REST, REST_2, REST_3, DY_TRANSPOSED, X_TRANSPOSED,
+                    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc,
+                    early_rest_2_desc, early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc
                 )
             ),
             (
                 linear_weight_gradient_hopper_contract_consumer,
                 (
                     0, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
-                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_TRANSPOSED,
+                    JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
             (
                 linear_weight_gradient_hopper_contract_consumer,
                 (
                     1, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
-                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
-                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
-                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, MAIN, REST, REST_2,
+                    SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE, REST_3_PIECE, REST_3, INT, SPLIT, GROUP,
+                    BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED, UNROLL, X_TRANSPOSED, DY_TRANSPOSED,
+                    JOINED, T, dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc
                 )
             ),
         ],
@@ -468,12 +479,14 @@ def linear_weight_gradient_hopper_contract(
 
 @gluon.jit
 def linear_weight_gradient_hopper_contract_producer(
-    ring,
+    ring, dy_tiles, x_tiles,
     N, K, splits, n_tiles, k_tiles, M,
     INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
     BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
-    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc,
+    MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc, early_desc, early_rest_desc, early_rest_2_desc,
+    early_rest_3_desc, x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -486,19 +499,26 @@ def linear_weight_gradient_hopper_contract_producer(
         k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
         for k_tile in range(k_first, k_end, BLOCK_M):
             dy_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], DY_TRANSPOSED
             )
             x_at = hopper.part_coordinates(
-                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
-            hopper.tma_load(
+            dy_parts = hopper.parts_in_slot(
+                ring, step, dy_tiles, (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
                 (
-                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
-                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                    (dy_desc, dy_rest_desc, dy_rest_2_desc, dy_rest_3_desc)[:1 if not SWAP else PARTS]
+                    if dy_desc is not None
+                    else (early_desc, early_rest_desc, early_rest_2_desc, early_rest_3_desc)[:1 if not SWAP else PARTS]
                 )
-                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
-                dy_at + x_at
+                + (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if SWAP else PARTS],
+                dy_at + x_at, dy_parts + x_parts
             )
             step += 1
 
@@ -509,19 +529,39 @@ def linear_weight_gradient_hopper_contract_consumer(
     dw_ptr, partial_ptr,
     dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
     N, K, splits, n_tiles, k_tiles, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
-    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
-    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
-    dw_desc, dw_rest_desc,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
     turn = 0
@@ -540,7 +580,7 @@ def linear_weight_gradient_hopper_contract_consumer(
                 hopper.take_turn(CONSUMER)
 
             # dw[n, k] = sum(m: dz * x[m, k])
-            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
                 for k_tile_2 in range(first, end, COUNT * BLOCK_M):
@@ -559,10 +599,22 @@ def linear_weight_gradient_hopper_contract_consumer(
                                     ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, dy_tiles,
+                                        (BLOCK_N,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    DY_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
-                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, number, x_tiles,
+                                        (BLOCK_K,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1, JOINED)
                             if stack == 0:
                                 hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
                     step += COUNT
@@ -571,12 +623,12 @@ def linear_weight_gradient_hopper_contract_consumer(
                 total_acc = hopper.finished(total_acc, SWAP)
                 hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     if SPLIT:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -589,27 +641,25 @@ def linear_weight_gradient_hopper_contract_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
                         k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                         k_out = first_column + k_out
-                        k_out_mask = (k_out < K) | EVEN_K
+                        k_out_mask = k_out < K
                         partial_ptrs = (
                             partial_ptr + split * partial_stride_1 + n_out * partial_stride_2 + k_out * partial_stride_3
                         )
                         tl.store(
                             partial_ptrs,
-                            hopper.piece_of(
-                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                            ),
+                            hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP),
                             n_out_mask & k_out_mask
                         )
                     else:
                         first_row = (
                             n_start
                             + (
-                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                                 else (HALF * STACKED + subtile // PARTS) * 64
                             )
                         )
@@ -617,12 +667,10 @@ def linear_weight_gradient_hopper_contract_consumer(
                             k_start
                             + (
                                 (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                                else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                             )
                         )
-                        total = hopper.piece_of(
-                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                        )
+                        total = hopper.piece_of(total_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                         n_moved = (
                             first_row
                             + hopper.lanes(
@@ -636,13 +684,14 @@ def linear_weight_gradient_hopper_contract_consumer(
                         )
                         k_moved = first_column + k_moved
                         n_moved_mask = n_moved < N
-                        k_moved_mask = (k_moved < K) | EVEN_K
+                        k_moved_mask = k_moved < K
 
                         # dw[n, k] = sum(m: dz * x[m, k])
                         if dw_desc is not None:
-                            hopper.tma_store(
-                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
-                                dw_staging[subtile % PARTS]
+                            hopper.store_piece(
+                                (dw_desc, dw_rest_desc, dw_rest_2_desc, dw_rest_3_desc)[subtile % PARTS],
+                                (first_row, first_column), total.to(T), dw_staging[subtile % PARTS % 2],
+                                1 if piece == 0 and subtile % PARTS + 1 < PARTS else 0
                             )
                         else:
                             dw_ptrs = dw_ptr + n_moved * dw_stride_0 + k_moved * dw_stride_1
@@ -683,4 +732,4 @@ def linear_weight_gradient_hopper_contract_merge(
     tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="6625f414d889")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="fbe81be78dee")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="6625f414d889",
+    digest="fbe81be78dee",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="a2a6a67ae0d3",
+            digest="3b80a96fd9b7",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -125,6 +125,24 @@ DESCRIPTION = runtime.Description(
                         " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.n == 16 and tile.k == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                            " and act != 'identity' and stride2.early == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.n * tile.k >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.n * tile.k * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                            " and act != 'identity' and stride2.early == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.n + tile.k) * launch.bytes))), 16, 32 // bytes_of(T))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "split.m",
@@ -190,9 +208,12 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.n > 32 and launch.height >= 64"
-                        " or not (aligned.dy and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0"
-                        " or stride1.dy == 1 and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
+                        "'tma' if gpu.tma and (tile.n > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.n == 16 and tile.k == 64 and launch.length >= 2048"
+                        " and tile.m == 256 or not (aligned.dy"
+                        " and (folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0 or stride1.dy == 1"
+                        " and 0 % (16 // bytes_of(T)) == 0 and N % (16 // bytes_of(T)) == 0"
                         " and folded2.dy % (16 // bytes_of(T)) == 0)"
                         " and (act == 'identity' or aligned.early"
                         " and (stride1.early == 1 and 0 % (16 // bytes_of(T)) == 0"
@@ -220,8 +241,9 @@ DESCRIPTION = runtime.Description(
                     "grid",
                     ("tiles", "persistent", "paired"),
                     (
-                        "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma"
-                        " and config.warps == 8 and not launch.is_narrow else 0) else 'tiles'"
+                        "'persistent' if (1 if (split.m * launch.tiles > gpu.sms or tile.n * tile.k >= 32768"
+                        " and split.m == 1) and launch.tma and config.warps == 8 and not launch.is_narrow else 0)"
+                        " else 'tiles'"
                     ),
                 ),
                 runtime.Knob(
@@ -243,9 +265,11 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.m * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.n > 32 else 1) - launch.other_bytes) // launch.stage_bytes, 8 if tile.n > 32"
-                        " and split.m * launch.tiles <= gpu.sms else 3 if tile.n <= 32"
-                        " and cdiv(split.m * launch.tiles, gpu.sms) == 3 and launch.stage_bytes > 16384"
-                        " else 4, launch.steps + 1), 1)"
+                        " and split.m * launch.tiles <= gpu.sms or gpu.tma and gpu.shared_bytes > 160000"
+                        " and not launch.needs_work and not launch.is_narrow and launch.bytes == 2"
+                        " and tile.n == 16 and tile.k == 64 and launch.length >= 2048 and tile.m == 256 else 3"
+                        " if tile.n <= 32 and cdiv(split.m * launch.tiles, gpu.sms) == 3"
+                        " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
@@ -660,7 +684,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
@@ -699,10 +726,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
-                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
-                        " else 4, launch1.steps + 1), 1)"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
+                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -1669,9 +1698,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "fit(M, 4096)",
                         "divides(fit(M, 4096), M)",
+                        "given.bias",
+                        "act",
                         "cdiv(fit(N, min(4096 // fit(M, 4096), 4096)), 16)",
                         "act != 'identity'",
-                        "act",
                         "given.bias",
                         "dtype(T)",
                     ),
@@ -1680,7 +1710,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper_contract",
-            digest="c38ba105b1d7",
+            digest="4f44d221a93e",
             applies=(
                 "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
                 " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
@@ -1742,7 +1772,7 @@ DESCRIPTION = runtime.Description(
                 " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"
                 " and stride1.x * bytes.x % 16 == 0)) else stride1.x, bytes.x)"
             ),
-            preferred="N > 64",
+            preferred="N > 64 and not (M * bytes_of(T) <= 512 and N * K <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -1797,91 +1827,257 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.n == 128 or tile.n == 256)"
-                        " else min(128, 128 if tile.n > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.n > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(192, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.n == 128 or tile.n == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.n > 128 or tile.n > 64 and tile.n < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(256, 128 if tile.n > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.n),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.n), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.n), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.n > 128 or tile.n > 64 and tile.n < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
-                        ),
-                        (
-                            "max(next_power_of_2(min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(192, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(160, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.n == 128 or tile.n == 256)"
-                            " else min(144, 128 if tile.n > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
                         ),
                     ),
                 ),
@@ -1899,7 +2095,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.n if launch.swap else tile.k) *"
                         " ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1930,12 +2126,12 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
                         " launch.stage_bytes >= min((hopper.room - 128 *"
                         " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
-                        " launch.stage_bytes, 5) else 2 if"
-                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " launch.stage_bytes, 5, launch.steps + 1) else 2"
+                        " if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
                         " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5, launch.steps +"
+                        " 1) else 4, max(hopper.main // (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -2343,7 +2539,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch1.tma",
                     (
-                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        "gpu.tma and (launch1.rows > 32 and launch1.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch1.needs_work and not launch1.is_narrow"
+                        " and launch1.bytes == 2 and launch1.rows == 16 and launch1.columns == 64"
+                        " and launch1.length >= 2048 and launch1.depth == 256"
                         " or not (operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
                         " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
                         " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
@@ -2382,10 +2581,12 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
                         " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
                         " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
-                        " launch1.stage_bytes, 8 if launch1.rows > 32"
-                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
-                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
-                        " else 4, launch1.steps + 1), 1)"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32 and launch1.split * launch1.tiles <= gpu.sms"
+                        " or gpu.tma and gpu.shared_bytes > 160000 and not launch1.needs_work"
+                        " and not launch1.is_narrow and launch1.bytes == 2 and launch1.rows == 16"
+                        " and launch1.columns == 64 and launch1.length >= 2048 and launch1.depth == 256 else 3"
+                        " if launch1.rows <= 32 and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3"
+                        " and launch1.stage_bytes > 16384 else 4, launch1.steps + 1), 1)"
                     ),
                 ),
                 ("launch1.group", "8"),
@@ -2400,8 +2601,46 @@ DESCRIPTION = runtime.Description(
                 ("launch.tiles", "tiles(N, tile.n) * tiles(K, tile.k)"),
                 ("launch.steps", "cdiv(launch.length, tile.m)"),
                 ("launch.column_tiles", "tiles(launch.width, tile.k)"),
-                ("hopper.main", "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"),
-                ("hopper.rest", "(tile.n if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.main",
+                    (
+                        "fit(tile.n if launch.swap else tile.k, tile.n if launch.swap else tile.k)"
+                        " if (tile.n if launch.swap else tile.k) > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main, (tile.n if launch.swap else tile.k) -"
+                        " hopper.main) if (tile.n if launch.swap else tile.k) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2)"
+                        " if (tile.n if launch.swap else tile.k) - hopper.main - hopper.rest - hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) >"
+                        " 1 and tile.m * launch.bytes == 128"
+                        " and not (launch.swap and (gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                        " and act != 'identity' and stride2.early == 1) or not launch.swap and gpu.tma"
+                        " and operands.stride1.x == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -2435,8 +2674,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.k if launch.swap else tile.n) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (max(tile.n if launch.swap else tile.k, 32 + (tile.n if launch.swap else tile.k) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) *"
                         " (0.0 + float(tile.m * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
                     ),
                 ),
@@ -2469,8 +2712,19 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -2478,26 +2732,29 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
-                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
-                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
-                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
-                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
-                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))) -"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
                         " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.m > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
                         " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
                         " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
@@ -2505,7 +2762,51 @@ DESCRIPTION = runtime.Description(
                         " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
                         " and N % 16 == 0 and stride1.dw % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))))"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.n * tile.k) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0))))"
+                        " if split.m > 1 else float((tile.k if launch.swap else tile.n) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.n * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.m > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                        " and describable(N, stride2.dw, bytes.dw) or aligned.dw"
+                        " and (stride1.dw == 1 and K % 16 == 0 and stride2.dw % 16 == 0 or stride2.dw == 1"
+                        " and N % 16 == 0 and stride1.dw % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dw == 1 else 16 if stride2.dw == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(bytes_of(T) * 0 * tile.n * tile.k) *"
+                        " min(estimate.gemm.tiles * float(split.m), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "False"),
@@ -2644,9 +2945,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2671,20 +2972,22 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
@@ -2712,6 +3015,7 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
                 ),
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.n if launch.swap else tile.k)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -2721,19 +3025,20 @@ DESCRIPTION = runtime.Description(
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.k if launch.swap else tile.n) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and act == 'identity'"
-                    " and stride1.dy == 1 or gpu.tma and act != 'identity' and stride2.early == 1 else tile.m) *"
-                    " bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.n) if not launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma"
+                    " and act != 'identity' and stride2.early == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(((tile.k if launch.swap else tile.n) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.x == 1"
-                    " else tile.m) * bytes_of(T) >= 32"
+                    "(((tile.k if launch.swap else tile.n) if launch.swap"
+                    " else min((tile.n if launch.swap else tile.k) & -(tile.n if launch.swap else tile.k),"
+                    " hopper.main)) if gpu.tma and operands.stride1.x == 1 else tile.m) * bytes_of(T) >= 32"
                 ),
                 (
-                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
-                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                    "(64 if launch.swap else min((tile.n if launch.swap else tile.k) &"
+                    " -(tile.n if launch.swap else tile.k), hopper.main, hopper.main // config.pieces)) * bytes_of(T)"
+                    " >= 32"
                 ),
                 (
                     "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
@@ -3001,8 +3306,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "linear_weight_gradient_hopper_contract",
                     programs=(
-                        "min(split.m * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.m * tiles(N, tile.n) * launch.column_tiles"
+                        "cdiv(split.m * launch.tiles, max(cdiv(split.m * launch.tiles, launch.resident * gpu.sms), 1))"
                     ),
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -3021,12 +3325,15 @@ DESCRIPTION = runtime.Description(
                         "tile.n",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.m",
                         (
                             "gpu.tma and act == 'identity' and stride1.dy == 1 or gpu.tma and act != 'identity'"
                             " and stride2.early == 1"
                         ),
+                        "hopper.is_joined > 0",
                         "tile.k",
                         "gpu.tma and operands.stride1.x == 1",
                         "config.pingpong == 'yes'",
@@ -3045,10 +3352,10 @@ DESCRIPTION = runtime.Description(
                         ),
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.unroll",
-                        "config.pieces",
-                        "divides(tile.k, K)",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -3095,6 +3402,46 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.m if stride1.dy == 1 else 0 if not launch.swap else hopper.rest",
                                 "(0 if not launch.swap else hopper.rest) if stride1.dy == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when=(
+                                "gpu.tma and act == 'identity' and aligned.dy"
+                                " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                                " and (N if stride1.dy == 1 else M) > 0"
+                                " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                                " else stride1.dy, bytes.dy) and (0 if not launch.swap else hopper.rest_2) > 0"
+                            ),
+                            shape=("M if stride1.dy == 1 else N", "N if stride1.dy == 1 else M"),
+                            strides=(
+                                "folded2.dy if stride1.dy == 1 else stride1.dy",
+                                "stride1.dy if stride1.dy == 1 else folded2.dy",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride1.dy == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when=(
+                                "gpu.tma and act == 'identity' and aligned.dy"
+                                " and (stride1.dy if stride1.dy == 1 else folded2.dy) == 1"
+                                " and (N if stride1.dy == 1 else M) > 0"
+                                " and describable(M if stride1.dy == 1 else N, folded2.dy if stride1.dy == 1"
+                                " else stride1.dy, bytes.dy) and (0 if not launch.swap else hopper.rest_3) > 0"
+                            ),
+                            shape=("M if stride1.dy == 1 else N", "N if stride1.dy == 1 else M"),
+                            strides=(
+                                "folded2.dy if stride1.dy == 1 else stride1.dy",
+                                "stride1.dy if stride1.dy == 1 else folded2.dy",
+                            ),
+                            block=(
+                                "tile.m if stride1.dy == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride1.dy == 1 else tile.m",
                             ),
                             offset="0",
                         ),
@@ -3147,6 +3494,48 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "early",
+                            when=(
+                                "gpu.tma and act != 'identity' and aligned.early"
+                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                                " and (N if stride2.early == 1 else M) > 0"
+                                " and describable(M if stride2.early == 1 else N, stride1.early"
+                                " if stride2.early == 1 else stride2.early, bytes.early)"
+                                " and (0 if not launch.swap else hopper.rest_2) > 0"
+                            ),
+                            shape=("M if stride2.early == 1 else N", "N if stride2.early == 1 else M"),
+                            strides=(
+                                "stride1.early if stride2.early == 1 else stride2.early",
+                                "stride2.early if stride2.early == 1 else stride1.early",
+                            ),
+                            block=(
+                                "tile.m if stride2.early == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if stride2.early == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "early",
+                            when=(
+                                "gpu.tma and act != 'identity' and aligned.early"
+                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                                " and (N if stride2.early == 1 else M) > 0"
+                                " and describable(M if stride2.early == 1 else N, stride1.early"
+                                " if stride2.early == 1 else stride2.early, bytes.early)"
+                                " and (0 if not launch.swap else hopper.rest_3) > 0"
+                            ),
+                            shape=("M if stride2.early == 1 else N", "N if stride2.early == 1 else M"),
+                            strides=(
+                                "stride1.early if stride2.early == 1 else stride2.early",
+                                "stride2.early if stride2.early == 1 else stride1.early",
+                            ),
+                            block=(
+                                "tile.m if stride2.early == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if stride2.early == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "x_aligned",
                             when="((tile.k if launch.swap else tile.n) if launch.swap else hopper.main) > 0",
                             shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
@@ -3181,6 +3570,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("M if operands.stride1.x == 1 else K", "K if operands.stride1.x == 1 else M"),
+                            strides=(
+                                "operands.folded2.x if operands.stride1.x == 1 else operands.stride1.x",
+                                "operands.stride1.x if operands.stride1.x == 1 else operands.folded2.x",
+                            ),
+                            block=(
+                                "tile.m if operands.stride1.x == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride1.x == 1 else tile.m",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "dw",
                             when=(
                                 "split.m == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
@@ -3207,6 +3624,36 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
                                 "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_2, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_2, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_2, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dw",
+                            when=(
+                                "split.m == 1 and min(hopper.rest_3, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0"
+                                " and describable(N, stride2.dw, bytes.dw)"
+                            ),
+                            shape=("N", "K"),
+                            strides=("stride2.dw", "stride1.dw"),
+                            block=(
+                                "min(hopper.rest_3, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest_3, hopper.main // config.pieces)",
                             ),
                             offset="0",
                         ),
@@ -3247,9 +3694,10 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "fit(M, 4096)",
                         "divides(fit(M, 4096), M)",
+                        "given.bias",
+                        "act",
                         "cdiv(fit(N, min(4096 // fit(M, 4096), 4096)), 16)",
                         "act != 'identity'",
-                        "act",
                         "given.bias",
                         "dtype(T)",
                     ),

@@ -726,7 +726,7 @@ def masked_attention_looped(
         mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
         j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
         kl.prefetch(mask_ptrs_2, i_mask & j_sector_test & (pid_h == 0) & (pid_e == 0))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
             bias_ptrs = bias_ptr + i_multiple_of + j_sector * bias_stride_3
             kl.prefetch(bias_ptrs, h_mask & i_mask & j_sector_test)
@@ -795,4 +795,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="7b4f0a978ab5")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="a834fa275c15")

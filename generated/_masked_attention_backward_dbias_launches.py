@@ -202,7 +202,7 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.i > 32 and launch.height >= 64"
+                        "'tma' if gpu.tma and (tile.i > 32 and launch.height > 48"
                         " or not (operands.aligned.q and (operands.stride1.q == 1 and D % 16 == 0"
                         " and operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
                         " and operands.stride2.q % 16 == 0 or operands.stride2.q == 1 and I % 16 == 0"

@@ -70,9 +70,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1))",
+                    "fit(cdiv(E, tile.e), max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1)))",
+                        "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -1243,13 +1243,13 @@ DESCRIPTION = runtime.Description(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(E, tile.e), 4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))"
+                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                         ),
                     ),
                 ),

@@ -869,7 +869,7 @@ def masked_attention_backward_dk_bias_copy_tiled(
     i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            if HAS_BIAS:
+            if HAS_BIAS and HAS_BIAS:
                 # let h = g * R + r
                 h = g * R + r
                 i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
@@ -1649,6 +1649,7 @@ def masked_attention_backward_dk_looped(
             t2_acc_plus_q = t2_acc + (dcapped * (1.0 - t * t) if HAS_CAP else dcapped).to(T).to(tl.float32) * q_2
             t2_acc = tl.where(mask, t2_acc_plus_q, t2_acc)
     t2 = tl.sum(tl.sum(t2_acc, 2, keep_dims=True), 1, keep_dims=True)
+    t2 = kl.at_once(t2, t2_acc, tl.sum)
 
     # dk[b, g, j, d] = t2 * scale
     dk_ptrs = dk_ptr + kl.multiple_of(b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2, ALIGN) + d_2 * dk_stride_3
@@ -1682,7 +1683,7 @@ def masked_attention_backward_dk_bias_copy_2_tiled(
     i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            if HAS_BIAS:
+            if HAS_BIAS and HAS_BIAS:
                 # let h = g * R + r
                 h = g * R + r
                 i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
@@ -2388,4 +2389,4 @@ def masked_attention_backward_dk_slabs_j_operands_stream_merge(
     tl.store(dk_ptrs, (t2 * scale).to(T), g_mask & j_mask & d_mask)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dk, DESCRIPTION, digest="b38c6fecdd1b")
+KERNEL = runtime.Kernel(masked_attention_backward_dk, DESCRIPTION, digest="3dd09b4c82f3")

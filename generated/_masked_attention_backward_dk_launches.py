@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dk",
-    digest="b38c6fecdd1b",
+    digest="3dd09b4c82f3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -71,9 +71,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -943,7 +945,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1445,7 +1447,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="5a936005b720",
+            digest="1f50208f53eb",
             applies=(
                 "(B * G * R * J * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
@@ -1560,9 +1562,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -2647,7 +2651,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
@@ -3201,7 +3205,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="104df868bceb",
+            digest="3c091827d1cc",
             applies=(
                 "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
                 " and I > 0 or (B * G * R * J * I if given.bias else 0) <= 16 *"
@@ -3899,7 +3903,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_j_operands_stream",
-            digest="550a6fff737d",
+            digest="c77f2b20d297",
             applies=(
                 "(B * G * R * j_slab_length * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
@@ -4029,9 +4033,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -5136,7 +5142,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),

@@ -883,7 +883,7 @@ def masked_attention_backward_dq_looped(
         mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
         j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
         kl.prefetch(mask_ptrs_2, i_mask & j_sector_test & (pid_h == 0) & (pid_d == 0))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
             bias_ptrs = bias_ptr + i_multiple_of + j_sector * bias_stride_3
             kl.prefetch(bias_ptrs, h_mask & i_mask & j_sector_test)
@@ -999,4 +999,4 @@ def masked_attention_backward_dq_looped(
     tl.store(dq_ptrs, (t2 * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dq, DESCRIPTION, digest="5b8766c936b1")
+KERNEL = runtime.Kernel(masked_attention_backward_dq, DESCRIPTION, digest="c482f3b564c0")

@@ -1240,7 +1240,7 @@ def masked_attention_backward_dv_bias_copy_tiled(
     i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            if HAS_BIAS:
+            if HAS_BIAS and HAS_BIAS:
                 # let h = g * R + r
                 h = g * R + r
                 i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
@@ -2395,6 +2395,7 @@ def masked_attention_backward_dv_looped(
             # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
             total_acc_2 = tl.where(r_mask & i_mask & mask, total_acc_2 + p.to(T).to(tl.float32) * do, total_acc_2)
     total = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 1, keep_dims=True)
+    total = kl.at_once(total, total_acc_2, tl.sum)
 
     # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
     dv_ptrs = dv_ptr + kl.multiple_of(b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2, ALIGN) + e * dv_stride_3
@@ -2428,7 +2429,7 @@ def masked_attention_backward_dv_bias_copy_2_tiled(
     i_mask = (i < kl.multiple_of(I, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            if HAS_BIAS:
+            if HAS_BIAS and HAS_BIAS:
                 # let h = g * R + r
                 h = g * R + r
                 i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
@@ -2927,4 +2928,4 @@ def masked_attention_backward_dv_slabs_j_operands_stream_merge(
     tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dv, DESCRIPTION, digest="51c665181faa")
+KERNEL = runtime.Kernel(masked_attention_backward_dv, DESCRIPTION, digest="0dbefb38b223")

@@ -795,7 +795,7 @@ def masked_attention_forward_looped(
         mask_ptrs_2 = mask_ptr + kl.multiple_of(b * mask_stride_0 + i * mask_stride_1, ALIGN) + j_sector * mask_stride_2
         j_sector_test = j_sector < kl.multiple_of(J, ALIGN)
         kl.prefetch(mask_ptrs_2, b_mask & i_mask & j_sector_test & (pid_h == 0))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             i_multiple_of = kl.multiple_of(b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2, ALIGN)
             bias_ptrs = bias_ptr + i_multiple_of + j_sector * bias_stride_3
             kl.prefetch(bias_ptrs, b_mask & h_mask & i_mask & j_sector_test)
@@ -911,4 +911,4 @@ def masked_attention_forward_looped(
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_forward, DESCRIPTION, digest="0647d4c8e44a")
+KERNEL = runtime.Kernel(masked_attention_forward, DESCRIPTION, digest="7dadefba7c04")

@@ -914,7 +914,7 @@ def paged_attention_stream_merge(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0) & (pid_e == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        if HAS_SINK:
+        if HAS_SINK and HAS_SINK:
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
@@ -1822,7 +1822,7 @@ def paged_attention_looped(
         t_mask = t < t_hi
         row_sum_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
         weighted_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
-        row_max = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_J, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos = lens - (cu_q_next - t)
@@ -1869,9 +1869,13 @@ def paged_attention_looped(
             if HAS_SLOPE:
                 s = s - slope * (pos - j).to(tl.float32)
             score = tl.where(mask, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             row_sum_acc = row_sum_acc * rescale + p
             weighted_acc = weighted_acc * rescale + tl.where(mask, p * vc.to(T).to(tl.float32), 0.0)
+        greatest = kl.max(row_max, 0, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        row_sum_acc *= rescale
+        weighted_acc *= rescale
         row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
         weighted = tl.sum(weighted_acc, 0, keep_dims=True)
 
@@ -1880,9 +1884,9 @@ def paged_attention_looped(
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
-        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
+        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(greatest) - sink + tl.log(row_sum)) if HAS_SINK else mixed
         o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="d3c3623c24d3")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="8e52f37e23db")

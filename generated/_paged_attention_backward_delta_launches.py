@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_delta",
-    digest="ba38c96ce4ea",
+    digest="d48e52064fe6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="466e518119fa",
+            digest="757d4069e697",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -451,7 +451,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="tokens",
-            digest="a3c29349a10b",
+            digest="f0f0f3053cdc",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -902,6 +902,408 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="segments",
+            digest="96cad851e041",
+            preferred="cdiv(N, max(B + 1 - 1, 1)) * G * R * E <= 512",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile // 2, 64))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile // 2, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile // 2, 64)) * cdiv(E, fit(E, min(gpu.tile // 2, 64)))"
+                            " else min(gpu.tile // 2, 64))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.b",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(B + 1, gpu.tile // 2 // tile.e)",
+                    alternatives=(
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 256))",
+                        "fit(B + 1, min(gpu.tile // 2 // tile.e, 64))",
+                        (
+                            "fit(B + 1, min(gpu.tile // 2 // tile.e, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64)"
+                            " else 32 if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, gpu.tile // 2 // tile.e) *"
+                            " cdiv(B + 1, fit(B + 1, gpu.tile // 2 // tile.e)) else gpu.tile // 2 // tile.e)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.h",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(G * R, min(gpu.tile // 2 // (tile.b * tile.e), G * R * cdiv(B + 1, tile.b) //"
+                            " (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h * tile.b * tile.e))",
+                    alternatives=(
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (gpu.tile // 2 // (tile.h * tile.b * tile.e)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e >"
+                        " 16384 * gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
+                        " and cdiv(G * R, tile.h) * cdiv(B + 1, tile.b) * tile.t * tile.h * tile.b * tile.e <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
+                " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
+                " (0.0 + estimate.part1)) / rate.memory, estimate.part33, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(estimate.part4, tile.t)) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part38 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part43) + fitted.nest_not_overlapped *"
+                " (estimate.part33 + estimate.part39 + estimate.part43))"
+            ),
+            terms=(
+                ("launch.elements", "tile.t * tile.h * tile.b * tile.e"),
+                ("estimate.part0", "float(min(G * R * N * E, N * G * R * E) * 2)"),
+                ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part2", "float(G * R * 4)"),
+                ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, tile.b)"),
+                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part5", "cdiv(estimate.part4, tile.t) * cdiv(E, tile.e)"),
+                ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part7", "float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b))"),
+                ("estimate.part8", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part9", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
+                ("estimate.part10", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * estimate.part9 * 2.0"),
+                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part12",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
+                ),
+                (
+                    "estimate.part13",
+                    "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)",
+                ),
+                ("estimate.part14", "max(estimate.part13 if estimate.part13 < 16 else 1, 1)"),
+                ("estimate.part15", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part14 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t),"
+                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part14 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "max(min(estimate.part16, tile.t * tile.h * tile.b * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part18",
+                    "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.b * tile.e)))",
+                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part17))"),
+                (
+                    "estimate.part20",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.e)))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part17, tile.h * tile.b"
+                        " * tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    "cdiv(tile.e, estimate.part19) * estimate.part20 * estimate.part18 * estimate.part21",
+                ),
+                ("estimate.part23", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
+                (
+                    "estimate.part24",
+                    (
+                        "max(min(min(estimate.part14 if gcd(16, stride2.saved_mixed, stride1.saved_mixed) < 16"
+                        " else gcd(16, stride2.saved_mixed, stride1.saved_mixed), 16, 8)"
+                        " if stride3.saved_mixed == 1 else 1, tile.t),"
+                        " min(min(estimate.part14 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " if stride2.saved_mixed == 1 else 1, tile.h),"
+                        " min(min(estimate.part14 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
+                        " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
+                        " if stride1.saved_mixed == 1 else 1, tile.e))"
+                    ),
+                ),
+                ("estimate.part25", "gcd(16, stride2.saved_lse, G * R)"),
+                (
+                    "estimate.part26",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, tile.h))"
+                    ),
+                ),
+                ("estimate.part27", "float(estimate.part20 * estimate.part18 * estimate.part21)"),
+                ("estimate.part28", "gcd(16, stride2.dkept, G * R)"),
+                (
+                    "estimate.part29",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.dkept) < 16 else gcd(16, stride1.dkept), 16, 4)"
+                        " if stride2.dkept == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.dkept == 1"
+                        " else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "16.0 + (0.0 + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " ((1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+                        " if given.sink else 0.0) + 0.0 + fitted.nest_registers * float(max(1, estimate.part18))) +"
+                        " max(0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22) + (0.5 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part22) + float(estimate.part22) + fitted.nest_registers *"
+                        " float(estimate.part22), 0.0 + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers)"
+                        " * estimate.part27 + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part27 + 0.0 + fitted.nest_registers * estimate.part27)"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    "min(min(estimate.part30, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part8 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
+                        " if stride3.saved_mixed == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride3.saved_mixed) else 1.0)"
+                        " if stride2.saved_mixed == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part8 if estimate.part6 >= float(stride2.saved_mixed) else 1.0)"
+                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) +"
+                        " float(cdiv(estimate.part4, tile.t)) *"
+                        " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.saved_lse == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dkept == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.dkept) else 1.0)"
+                        " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride2.delta) else 1.0)"
+                        " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
+                        " fitted.nest_spill_bytes * ((estimate.part30 - estimate.part31) *"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part5, cdiv(estimate.part4, tile.t), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part33", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part32 / rate.clock"),
+                ("estimate.part34", "config.stages if estimate.part17 > 1 else 1"),
+                ("estimate.part35", "cdiv(tile.b * tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part36", "gcd(16, stride2.delta, G * R)"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.t),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4) if stride1.delta == 1"
+                        " else 1, tile.h))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
+                        " (fitted.nest_issue * float(estimate.part22 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22, estimate.part16)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.e * tile.b * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part17"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
+                        " float(cdiv(estimate.part4, tile.t)) *"
+                        " (fitted.nest_issue * float(estimate.part20 * estimate.part18 * estimate.part21 *"
+                        " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)))"
+                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 *"
+                        " estimate.part21, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21,"
+                        " estimate.part29)) + (0.0 if min(estimate.part29, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part18 * estimate.part21,"
+                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part27)) / 1.0) +"
+                        " (0.0 + estimate.part27 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part17)))) +"
+                        " (fitted.nest_across_warps if estimate.part19 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part17)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part18 + estimate.part20 + 1) +"
+                        " (0.0 + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
+                        " if given.sink else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part31, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part34 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
+                        " (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
+                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part8 * 4.0 if given.sink else 0.0))),"
+                        " 1.0)), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + float(estimate.part5) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
+                        " float(cdiv(estimate.part4, tile.t)) * (2.0 / estimate.part41) + 1.0 * (1.0 / estimate.part41)"
+                    ),
+                ),
+                ("estimate.part43", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "N + P + S + B + W"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G + R + D"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.b <= next_power_of_2(B + 1)",
+                "tile.h <= next_power_of_2(G * R)",
+                "tile.t <= next_power_of_2(N)",
+                (
+                    "min(64, next_power_of_2(E) * next_power_of_2(B + 1) * next_power_of_2(G * R) *"
+                    " next_power_of_2(N)) <= launch.elements"
+                ),
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "paged_attention_backward_delta_segments_segments",
+                    programs="tiles(G * R, tile.h) * tiles(B + 1, tile.b)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "saved_lse", "saved_mixed", "dkept", "cu_q", "v_scale", "sink", "delta"),
+                    scalars=(),
+                    values=(
+                        "tiles(B + 1, tile.b)",
+                        "G",
+                        "R",
+                        "E",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "tile.h",
+                        "tile.b",
+                        (
+                            "gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
+                            " if gcd(16, B + 1, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) <"
+                            " 16 else 1"
+                        ),
+                        "divides(tile.b, B + 1)",
+                        "tile.t",
+                        "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "given.v_scale",
+                        "given.sink",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="row",
             digest="050460a66ab9",
             preferred="False",
@@ -918,26 +1320,27 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * next_power_of_2(E)))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2"
-                            " // (tile.h * next_power_of_2(E))))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * next_power_of_2(E)), gpu.tile // 2 //"
+                            " (tile.h * next_power_of_2(E))))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * next_power_of_2(E))))",
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(N, tile.t), (1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                        " max(cdiv(G * R, tile.h) * (B + 1), 1))"
+                        "fit(cdiv(N, tile.t), max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * ((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * (B + 1), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max((1 if next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * (B + 1), 1), 1))"
                         ),
                     ),
                 ),
@@ -952,7 +1355,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -963,7 +1366,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
@@ -979,7 +1382,7 @@ DESCRIPTION = runtime.Description(
                 " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
                 " (0.0 + estimate.part1)) / rate.memory, estimate.part30, estimate.part38,"
                 " (estimate.part39 * (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part4) * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part5 * (0.0 + log2(float(estimate.part18)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part37 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
                 " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -992,12 +1395,12 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
                 ("estimate.part2", "float(G * R * 4)"),
                 ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part4", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part5", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part6", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part7", "float(estimate.part6) / float(cdiv(estimate.part6, tile.t))"),
-                ("estimate.part8", "1.0 * float(max(E, 1)) * estimate.part5 * estimate.part7 * 2.0"),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part7 * 4.0"),
+                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part5", "float(cdiv(cdiv(estimate.part4, tile.t), split.t))"),
+                ("estimate.part6", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part7", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
+                ("estimate.part8", "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part7 * 2.0"),
+                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
                 (
                     "estimate.part10",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
@@ -1115,35 +1518,36 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part8 *"
+                        "(0.0 + estimate.part5 * (0.0 + estimate.part8 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7 if stride3.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride3.do) else 1.0)"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
+                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
                         " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part8 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7"
-                        " if stride3.saved_mixed == 1 else 1.0), estimate.part5 *"
-                        " (estimate.part7 if estimate.part5 >= float(stride3.saved_mixed) else 1.0)"
+                        " if stride3.saved_mixed == 1 else 1.0), estimate.part6 *"
+                        " (estimate.part7 if estimate.part6 >= float(stride3.saved_mixed) else 1.0)"
                         " if stride2.saved_mixed == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
+                        " (estimate.part6 if float(max(E, 1)) >= float(stride2.saved_mixed) else 1.0)"
                         " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part5 * (estimate.part7"
-                        " if estimate.part5 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+                        " else 1.0), estimate.part6 * (estimate.part7"
+                        " if estimate.part6 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
                         " * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.dkept) else 1.0)"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.dkept) else 1.0)"
                         " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.delta == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part7 if estimate.part5 >= float(stride2.delta) else 1.0)"
+                        " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
                         " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
+                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part6 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part27 - estimate.part28) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                        " float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part30", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part29 / rate.clock"),
@@ -1167,7 +1571,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
                         " (fitted.nest_issue * float(estimate.part16 * estimate.part19 *"
                         " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)) +"
                         " estimate.part20 * 5) + (0.0 + fitted.nest_access *"
@@ -1209,15 +1613,15 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(float(estimate.part36 - 1) *"
                         " (0.0 + estimate.part8 + estimate.part8 + estimate.part9 + estimate.part9), 0.0 *"
-                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part5 * 4.0 if given.sink else 0.0))),"
+                        " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0))),"
                         " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "0.0 + float(estimate.part4) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part5 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
@@ -1360,21 +1764,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 //"
-                            " (tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.h * tile.e), gpu.tile // 2 // (tile.h * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.h * tile.e)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -1388,14 +1792,14 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e > 16384 *"
-                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t * tile.t * tile.h * tile.e <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -1407,7 +1811,7 @@ DESCRIPTION = runtime.Description(
                 " estimate.part1 + (float(4) if given.v_scale else 0.0) + (estimate.part2 if given.sink else 0.0) +"
                 " (0.0 + estimate.part1)) / rate.memory, estimate.part31, estimate.part38,"
                 " (estimate.part39 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part4) * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
+                " (0.0 + estimate.part10 * (0.0 + log2(float(estimate.part19)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part37 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
                 " max(estimate.part39 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
@@ -1420,14 +1824,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part1", "float(min(G * R * N, N * G * R) * 4)"),
                 ("estimate.part2", "float(G * R * 4)"),
                 ("estimate.part3", "tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part4", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part5", "float(estimate.part4 * cdiv(E, tile.e))"),
+                ("estimate.part4", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part5", "cdiv(cdiv(estimate.part4, tile.t), split.t) * cdiv(E, tile.e)"),
                 ("estimate.part6", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part7", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part8", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part9", "float(estimate.part8) / float(cdiv(estimate.part8, tile.t))"),
-                ("estimate.part10", "1.0 * estimate.part6 * estimate.part7 * estimate.part9 * 2.0"),
-                ("estimate.part11", "1.0 * estimate.part7 * estimate.part9 * 4.0"),
+                ("estimate.part8", "float(max(estimate.part4, 1)) / float(cdiv(max(estimate.part4, 1), tile.t))"),
+                ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * estimate.part8 * 2.0"),
+                ("estimate.part10", "float(cdiv(cdiv(estimate.part4, tile.t), split.t))"),
+                ("estimate.part11", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
                 (
                     "estimate.part12",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
@@ -1523,27 +1927,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30",
                     (
-                        "(0.0 + estimate.part5 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9 if stride3.do == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride3.do) else 1.0)"
+                        "(0.0 + float(estimate.part5) * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8 if stride3.do == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), estimate.part6 *"
                         " (estimate.part7 if estimate.part6 >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8"
                         " if stride3.saved_mixed == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride3.saved_mixed) else 1.0)"
+                        " (estimate.part8 if estimate.part7 >= float(stride3.saved_mixed) else 1.0)"
                         " if stride2.saved_mixed == 1 else 1.0), estimate.part6 *"
                         " (estimate.part7 if estimate.part6 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + float(estimate.part4) *"
+                        " if stride1.saved_mixed == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part10 *"
                         " (0.0 + estimate.part11 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9 if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
+                        " (max(max(1.0, estimate.part8 if stride2.saved_lse == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.saved_lse) else 1.0)"
                         " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.dkept == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.dkept) else 1.0)"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.dkept == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.dkept) else 1.0)"
                         " if stride1.dkept == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.delta == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.delta) else 1.0)"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + 1.0 *"
                         " (0.0 + (4.0 * (1.0 + fitted.nest_load_run / 4.0) if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -1552,7 +1956,8 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part28 - estimate.part29) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4 * cdiv(E, tile.e), estimate.part4, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part5, cdiv(cdiv(estimate.part4, tile.t), split.t), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part31", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part30 / rate.clock"),
@@ -1575,7 +1980,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part5 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5) *"
                         " (fitted.nest_issue * float(estimate.part21 * 5) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part16)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part23)) +"
@@ -1583,7 +1988,7 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part17 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part21))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part32 > 1 else 0.0))) +"
-                        " float(estimate.part4) * (fitted.nest_issue *"
+                        " estimate.part10 * (fitted.nest_issue *"
                         " float(estimate.part18 * estimate.part20 *"
                         " (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) + (1 if E > 0 and given.sink else 0)))"
                         " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20,"
@@ -1619,7 +2024,7 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part3, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part32 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0 *"
+                        " max(max(max(float(estimate.part32 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0 *"
                         " (0.0 + estimate.part11 + estimate.part11)), 0.0 *"
                         " ((4.0 if given.v_scale else 0.0) + (1.0 * estimate.part7 * 4.0 if given.sink else 0.0))),"
                         " 1.0)), 32.0), 1.0), max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
@@ -1629,8 +2034,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part41",
                     (
-                        "0.0 + estimate.part5 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + float(estimate.part4) *"
+                        "0.0 + float(estimate.part5) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part32 - 1)))) + estimate.part10 *"
                         " (2.0 / estimate.part40) + 1.0 * (1.0 / estimate.part40)"
                     ),
                 ),

@@ -102,29 +102,32 @@ def paged_attention_backward_dkept_tokens_row(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_mixed_ptrs = (
-            saved_mixed_ptr + kl.multiple_of(t * saved_mixed_stride_0 + h * saved_mixed_stride_1, ALIGN)
-            + e_sector * saved_mixed_stride_2
-        )
-        kl.prefetch(saved_mixed_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            saved_mixed_ptrs = (
+                saved_mixed_ptr + kl.multiple_of(t * saved_mixed_stride_0 + h * saved_mixed_stride_1, ALIGN)
+                + e_sector * saved_mixed_stride_2
+            )
+            kl.prefetch(saved_mixed_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # dkept[t, h] = sum(e: do[t, h, e] * (v_scale ?? 1.0) * saved_mixed[t, h, e])
-    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_ptrs_2 = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
     do_mask = t_mask & h_mask & e_mask & (t < cu_q)
-    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
-    saved_mixed_ptrs = (
+    do = tl.load(do_ptrs_2, do_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_mixed_ptrs_2 = (
         saved_mixed_ptr + kl.multiple_of(t * saved_mixed_stride_0 + h * saved_mixed_stride_1, ALIGN)
         + e * saved_mixed_stride_2
     )
     saved_mixed_mask = t_mask & h_mask & e_mask & (t < cu_q)
-    saved_mixed = tl.load(saved_mixed_ptrs, saved_mixed_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_mixed = tl.load(saved_mixed_ptrs_2, saved_mixed_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
     total = tl.sum(tl.where(e_mask, do * saved_mixed, 0.0), 2, keep_dims=True)
     dkept_ptrs = dkept_ptr + t * dkept_stride_0 + h * dkept_stride_1
@@ -174,15 +177,18 @@ def paged_attention_backward_dkept_tokens(
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
-        do_offset = t * do_stride_0 + h * do_stride_1
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_mixed_offset = t * saved_mixed_stride_0 + h * saved_mixed_stride_1
-        saved_mixed_ptrs_2 = (
-            saved_mixed_ptr + kl.multiple_of(saved_mixed_offset, ALIGN) + e_sector * saved_mixed_stride_2
-        )
-        kl.prefetch(saved_mixed_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            do_offset = t * do_stride_0 + h * do_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+            kl.prefetch(do_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_mixed_offset = t * saved_mixed_stride_0 + h * saved_mixed_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+            saved_mixed_ptrs_2 = (
+                saved_mixed_ptr + kl.multiple_of(saved_mixed_offset, ALIGN) + e_sector * saved_mixed_stride_2
+            )
+            kl.prefetch(saved_mixed_ptrs_2, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
@@ -212,6 +218,99 @@ def paged_attention_backward_dkept_tokens(
     dkept_ptrs = dkept_ptr + t * dkept_stride_0 + h * dkept_stride_1
     dkept = tl.where(kl.multiple_of(E, ALIGN) > 0, total * v_scale if HAS_V_SCALE else total, 0.0)
     tl.store(dkept_ptrs, tl.where(t < cu_q, dkept, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "G", "R", "B", "dkept_stride_0"])
+def paged_attention_backward_dkept_segments_segments(
+    do_ptr, saved_mixed_ptr, cu_q_ptr, v_scale_ptr, dkept_ptr,
+    do_stride_0, do_stride_1, do_stride_2,
+    saved_mixed_stride_0, saved_mixed_stride_1, saved_mixed_stride_2,
+    cu_q_stride_0, dkept_stride_0, dkept_stride_1,
+    b_tiles, E, checkers, points, N, G, R, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dkept."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "paged_attention_backward_dkept: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < G * R
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, :, None]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # dkept[t, h] = sum(e: do[t, h, e] * (v_scale ?? 1.0) * saved_mixed[t, h, e])
+            dkept_ptrs = dkept_ptr + t * dkept_stride_0 + h * dkept_stride_1
+            tl.store(dkept_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
+        return
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+
+    # dkept[t, h] = sum(e: do[t, h, e] * (v_scale ?? 1.0) * saved_mixed[t, h, e])
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # dkept[t, h] = sum(e: do[t, h, e] * (v_scale ?? 1.0) * saved_mixed[t, h, e])
+            do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+            do_mask = t_mask & h_mask & b_mask & e_mask
+            do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+            saved_mixed_ptrs = (
+                saved_mixed_ptr + kl.multiple_of(t * saved_mixed_stride_0 + h * saved_mixed_stride_1, ALIGN)
+                + e * saved_mixed_stride_2
+            )
+            saved_mixed_mask = t_mask & h_mask & b_mask & e_mask
+            saved_mixed = tl.load(saved_mixed_ptrs, saved_mixed_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * saved_mixed, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+
+        # dkept[t, h] = sum(e: do[t, h, e] * (v_scale ?? 1.0) * saved_mixed[t, h, e])
+        dkept_ptrs = dkept_ptr + t * dkept_stride_0 + h * dkept_stride_1
+        dkept = total * v_scale if HAS_V_SCALE else total
+        dkept = tl.where(b < B, tl.where(kl.multiple_of(E, ALIGN) > 0, dkept, 0.0), 0.0)
+        tl.store(dkept_ptrs, dkept, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "G", "R", "B", "split_t", "dkept_stride_0"])
@@ -385,4 +484,4 @@ def paged_attention_backward_dkept_looped(
         tl.store(dkept_ptrs, dkept, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_backward_dkept, DESCRIPTION, digest="22d2292296eb")
+KERNEL = runtime.Kernel(paged_attention_backward_dkept, DESCRIPTION, digest="880961e7c81d")

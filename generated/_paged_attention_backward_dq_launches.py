@@ -78,7 +78,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -794,7 +795,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1237,13 +1238,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1261,11 +1263,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1))",
+                    (
+                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
+                        " max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
-                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
+                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d), 1), 1))"
                         ),
                     ),
                 ),
@@ -1288,7 +1293,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if ((B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and (B + 1) * cdiv(G * R, tile.h) * cdiv(D, tile.d) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -1308,9 +1313,9 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part52 if given.sink else 0.0) + estimate.part0) / rate.memory, estimate.part63,"
                 " estimate.part76, (estimate.part77 *"
                 " (estimate.part80 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part57 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part22)) *"
-                " 1.0) + float(estimate.part53) * (0.0 + log2(float(estimate.part16)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part75 *"
+                " (0.0 + float(estimate.part53) * (0.0 + log2(float(estimate.part11)) * 1.0 +"
+                " log2(float(estimate.part22)) * 1.0) + estimate.part57 * (0.0 + log2(float(estimate.part16)) * 1.0) +"
+                " 0.0) * fitted.nest_shuffle_latency + estimate.part75 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
                 " max(estimate.part77 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part81) + fitted.nest_not_overlapped *"
@@ -1456,8 +1461,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part33", "config.stages if estimate.part8 > 1 else 1"),
                 ("estimate.part34", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part35", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part36", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part37", "float(estimate.part36) / float(cdiv(estimate.part36, tile.t))"),
+                ("estimate.part36", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part37", "float(max(estimate.part36, 1)) / float(cdiv(max(estimate.part36, 1), tile.t))"),
                 ("estimate.part38", "1.0 * estimate.part34 * estimate.part35 * estimate.part37 * 2.0"),
                 ("estimate.part39", "128.0 / float(cdiv(128, tile.j))"),
                 ("estimate.part40", "1.0 * estimate.part34 * estimate.part35 * estimate.part39 * float(bytes_of(C))"),
@@ -1486,8 +1491,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part50", "float(min(G * R * N, N * G * R) * 4)"),
                 ("estimate.part51", "float(min(B + 1, B) * 4)"),
                 ("estimate.part52", "float(G * R * 4)"),
-                ("estimate.part53", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part54", "estimate.part53 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
+                ("estimate.part53", "cdiv(cdiv(estimate.part36, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part54", "float(estimate.part53 * cdiv(D, tile.d))"),
                 (
                     "estimate.part55",
                     (
@@ -1496,8 +1501,8 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part56", "estimate.part53 * cdiv(128, tile.j) * cdiv(E, tile.e)"),
-                ("estimate.part57", "float(estimate.part53 * cdiv(128, tile.j))"),
+                ("estimate.part56", "float(estimate.part53 * cdiv(E, tile.e))"),
+                ("estimate.part57", "float(cdiv(cdiv(estimate.part36, tile.t), split.t))"),
                 ("estimate.part58", "fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part59", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part60", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
@@ -1505,12 +1510,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + float(estimate.part54) * (0.0 + estimate.part38 *"
+                        "(0.0 + estimate.part54 * (0.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part37 if stride3.q == 1 else 1.0),"
                         " estimate.part35 * (estimate.part37 if estimate.part35 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), estimate.part34 *"
                         " (estimate.part35 if estimate.part34 >= float(stride2.q) else 1.0) if stride1.q == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part55) + float(estimate.part56) *"
+                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part55) + estimate.part56 *"
                         " (0.0 + estimate.part42 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part37 if stride3.do == 1 else 1.0), estimate.part35 *"
                         " (estimate.part37 if estimate.part35 >= float(stride3.do) else 1.0) if stride2.do == 1"
@@ -1520,10 +1525,10 @@ DESCRIPTION = runtime.Description(
                         " estimate.part43 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part41 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
                         " (fitted.nest_l1_hit if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part57 * (0.0 + estimate.part55 + 1.0 * estimate.part39 * 4.0 *"
+                        " float(estimate.part53) * (0.0 + estimate.part55 + 1.0 * estimate.part39 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part49 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part53) * (0.0 + estimate.part44 *"
+                        " estimate.part57 * (0.0 + estimate.part44 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37 if stride2.saved_lse == 1"
                         " else 1.0), estimate.part35 * (estimate.part37"
                         " if estimate.part35 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
@@ -1546,8 +1551,8 @@ DESCRIPTION = runtime.Description(
                         " (max(1.0, estimate.part35 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
                         " estimate.part61 / 1.0) + fitted.nest_spill_bytes *"
                         " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part54, estimate.part56, estimate.part53 * cdiv(128, tile.j),"
-                        " estimate.part53, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part53 * cdiv(D, tile.d), estimate.part53 * cdiv(E, tile.e),"
+                        " estimate.part53, cdiv(cdiv(estimate.part36, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part63", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part62 / rate.clock"),
@@ -1595,10 +1600,10 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part75",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part54) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part54 *"
                         " (fitted.nest_issue * float(estimate.part64 + estimate.part13 + estimate.part17 * 2) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
-                        " estimate.part65) + 0.0 + estimate.part66) + float(estimate.part56) *"
+                        " estimate.part65) + 0.0 + estimate.part66) + estimate.part56 *"
                         " (fitted.nest_issue * float(estimate.part23 * cdiv(tile.j, estimate.part16) *"
                         " (5 + (1 if given.sink else 0) + (1 if given.v_scale else 0)) + estimate.part23 +"
                         " estimate.part26 * 2) + (0.0 + (fitted.nest_access *"
@@ -1609,7 +1614,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_access * float(cdiv(estimate.part26, estimate.part25)) +"
                         " (0.0 if min(estimate.part25, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26))) / 1.0) + 0.0 + estimate.part66) + estimate.part57 *"
+                        " float(estimate.part26))) / 1.0) + 0.0 + estimate.part66) + float(estimate.part53) *"
                         " (fitted.nest_issue * float(cdiv(tile.j, estimate.part16) * 41 + estimate.part12 *"
                         " cdiv(tile.j, estimate.part16) * 6 + estimate.part64 + estimate.part67 *"
                         " (18 + (1 if given.k_scale else 0) + (32 if given.cap else 0) + (1 if given.slope else 0)) +"
@@ -1624,7 +1629,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part22 >"
                         " min(gpu.warp_size, cdiv(tile.e, estimate.part8)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part53) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part57 *"
                         " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part13 * 2 + estimate.part9 *"
                         " estimate.part12 * (5 + (16 if given.sink else 0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part28))"
@@ -1670,8 +1675,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part80",
                     (
-                        "0.0 + float(estimate.part54) * estimate.part78 + float(estimate.part56) * estimate.part78 +"
-                        " estimate.part57 * (3.0 / estimate.part79) + float(estimate.part53) * (2.0 / estimate.part79)"
+                        "0.0 + estimate.part54 * estimate.part78 + estimate.part56 * estimate.part78 +"
+                        " float(estimate.part53) * (3.0 / estimate.part79) + estimate.part57 * (2.0 / estimate.part79)"
                         " + 1.0 * (1.0 / estimate.part79)"
                     ),
                 ),

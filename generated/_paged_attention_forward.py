@@ -976,7 +976,7 @@ def paged_attention_forward_stream_merge(
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0) & (pid_e == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
-        if HAS_SINK:
+        if HAS_SINK and HAS_SINK:
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, pid_t_test)
@@ -1807,8 +1807,8 @@ def paged_attention_forward_looped(
     t_part_tiles, h_tiles, E, D, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, G, B,
     split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_H: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_H: tl.constexpr, R: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_CAP: tl.constexpr, EVICT: tl.constexpr,
 ):
@@ -1901,7 +1901,7 @@ def paged_attention_forward_looped(
         t_hi = tl.where(b < B, cu_q_next, N)
         t_first = cu_q + t_part * BLOCK_T
         saved_mixed_offset = h * saved_mixed_stride_1
-        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -1956,7 +1956,7 @@ def paged_attention_forward_looped(
     kc_offset = h // R * kc_stride_2
     k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
     saved_mixed_offset = h * saved_mixed_stride_1
-    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -1964,7 +1964,7 @@ def paged_attention_forward_looped(
             t_mask = t < t_hi
             row_sum_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
             weighted_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
-            row_max = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
+            row_max = tl.full((BLOCK_J, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
             pos = lens - (cu_q_next - t)
@@ -2009,9 +2009,13 @@ def paged_attention_forward_looped(
                 if HAS_SLOPE:
                     s = s - slope * (pos - j).to(tl.float32)
                 score = tl.where(mask, s, float("-inf"))
-                row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+                row_max, rescale, p = kl.online_softmax(row_max, score, score)
                 row_sum_acc = row_sum_acc * rescale + p
                 weighted_acc = weighted_acc * rescale + tl.where(mask, p * vc.to(T).to(tl.float32), 0.0)
+            greatest = kl.max(row_max, 0, keep_dims=True)
+            rescale = kl.rescaling(row_max, greatest)
+            row_sum_acc *= rescale
+            weighted_acc *= rescale
             row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
             weighted = tl.sum(weighted_acc, 0, keep_dims=True)
 
@@ -2020,7 +2024,7 @@ def paged_attention_forward_looped(
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1.0)
             o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
-            o = mixed * kl.fast_sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
+            o = mixed * kl.fast_sigmoid(kl.finite_or_zero(greatest) - sink + tl.log(row_sum)) if HAS_SINK else mixed
             o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
             tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
@@ -2036,7 +2040,7 @@ def paged_attention_forward_looped(
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < t_hi
         row_sum_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
-        row_max = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_J, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos = lens - (cu_q_next - t)
@@ -2072,16 +2076,19 @@ def paged_attention_forward_looped(
             if HAS_SLOPE:
                 s = s - slope * (pos - j).to(tl.float32)
             score = tl.where(j_mask & (j < lens + t + 1 - cu_q_next) & j_test, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             row_sum_acc = row_sum_acc * rescale + p
+        greatest = kl.max(row_max, 0, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        row_sum_acc *= rescale
         row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
 
         # let t2 = logsumexp(j < lens[b] if seen: s)
-        t2 = kl.finite_or_zero(row_max) + tl.log(row_sum)
+        t2 = kl.finite_or_zero(greatest) + tl.log(row_sum)
 
         # saved_lse[t, h] = t2
         saved_lse_ptrs = saved_lse_ptr + t * saved_lse_stride_0 + saved_lse_offset
         tl.store(saved_lse_ptrs, tl.where(b < B, t2, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="6bd6773e8873")
+KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="e632f857f020")

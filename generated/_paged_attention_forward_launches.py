@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
-    digest="6bd6773e8873",
+    digest="e632f857f020",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,7 +46,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="fee444c1598e",
+            digest="76897a00b322",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -75,7 +75,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -1009,7 +1010,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1549,7 +1550,15 @@ DESCRIPTION = runtime.Description(
                     "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -2018,7 +2027,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="07a8a332ed0e",
+            digest="1c6049abc398",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
@@ -2060,13 +2069,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -2084,9 +2094,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -2108,7 +2118,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if ((B + 1) * cdiv(G * R, tile.h) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
                         " and (B + 1) * cdiv(G * R, tile.h) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -2130,9 +2140,9 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part43 + estimate.part43 + float(min(G * R * N, N * G * R) * 4))) / rate.memory,"
                 " estimate.part57, estimate.part77,"
                 " (estimate.part78 * (estimate.part81 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part45) * estimate.part82 + estimate.part49 *"
-                " (estimate.part83 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + estimate.part52 *"
-                " estimate.part82 + float(estimate.part44) * estimate.part83 + 0.0) * fitted.nest_shuffle_latency +"
+                " (0.0 + estimate.part47 * estimate.part82 + float(estimate.part44) *"
+                " (estimate.part83 + log2(float(estimate.part16)) * 1.0) + 0.0 + 0.0 + float(estimate.part50) *"
+                " estimate.part82 + estimate.part52 * estimate.part83 + 0.0) * fitted.nest_shuffle_latency +"
                 " estimate.part76 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part56)"
                 " + max(estimate.part78 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part84) + fitted.nest_not_overlapped *"
@@ -2246,8 +2256,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part25", "config.stages if estimate.part8 > 1 else 1"),
                 ("estimate.part26", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part27", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part28", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part29", "float(estimate.part28) / float(cdiv(estimate.part28, tile.t))"),
+                ("estimate.part28", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part29", "float(max(estimate.part28, 1)) / float(cdiv(max(estimate.part28, 1), tile.t))"),
                 ("estimate.part30", "1.0 * estimate.part26 * estimate.part27 * estimate.part29 * 2.0"),
                 ("estimate.part31", "128.0 / float(cdiv(128, tile.j))"),
                 ("estimate.part32", "1.0 * estimate.part26 * estimate.part27 * estimate.part31 * float(bytes_of(C))"),
@@ -2274,11 +2284,10 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part41", "float(G * R * 4)"),
                 ("estimate.part42", "float(min(B + 1, B) * 4)"),
                 ("estimate.part43", "float(min(G * R * E * N, N * G * R * E) * 2)"),
-                ("estimate.part44", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part45", "cdiv(E, tile.e) * estimate.part44 * cdiv(128, tile.j)"),
-                ("estimate.part46", "float(estimate.part45 * cdiv(D, tile.d))"),
+                ("estimate.part44", "cdiv(E, tile.e) * cdiv(cdiv(estimate.part28, tile.t), split.t)"),
+                ("estimate.part45", "estimate.part44 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
                 (
-                    "estimate.part47",
+                    "estimate.part46",
                     (
                         "0.0 + estimate.part30 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, estimate.part29 if stride3.q == 1 else 1.0), estimate.part27 *"
@@ -2290,6 +2299,7 @@ DESCRIPTION = runtime.Description(
                         " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
+                ("estimate.part47", "float(estimate.part44 * cdiv(128, tile.j))"),
                 (
                     "estimate.part48",
                     (
@@ -2297,33 +2307,33 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part40 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part49", "float(cdiv(E, tile.e) * estimate.part44)"),
-                ("estimate.part50", "1.0 * estimate.part33 * estimate.part27 * estimate.part29 * 2.0"),
-                ("estimate.part51", "estimate.part44 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part52", "float(estimate.part44 * cdiv(128, tile.j))"),
+                ("estimate.part49", "1.0 * estimate.part33 * estimate.part27 * estimate.part29 * 2.0"),
+                ("estimate.part50", "cdiv(cdiv(estimate.part28, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part51", "float(estimate.part50 * cdiv(D, tile.d))"),
+                ("estimate.part52", "float(cdiv(cdiv(estimate.part28, tile.t), split.t))"),
                 ("estimate.part53", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part54", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part55", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part56",
                     (
-                        "(0.0 + estimate.part46 * estimate.part47 + float(estimate.part45) *"
+                        "(0.0 + float(estimate.part45) * estimate.part46 + estimate.part47 *"
                         " (0.0 + estimate.part34 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part33 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
                         " (fitted.nest_l1_hit if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part48) + estimate.part49 *"
-                        " (0.0 + estimate.part50 * (1.0 + fitted.nest_store_run /"
+                        " estimate.part48) + float(estimate.part44) *"
+                        " (0.0 + estimate.part49 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part29 if stride3.o == 1 else 1.0), estimate.part27 *"
                         " (estimate.part29 if estimate.part27 >= float(stride3.o) else 1.0) if stride2.o == 1"
                         " else 1.0), estimate.part33 * (estimate.part27 if estimate.part33 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0)) + estimate.part50 *"
+                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0)) + estimate.part49 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part29"
                         " if stride3.saved_mixed == 1 else 1.0), estimate.part27 *"
                         " (estimate.part29 if estimate.part27 >= float(stride3.saved_mixed) else 1.0)"
                         " if stride2.saved_mixed == 1 else 1.0), estimate.part33 *"
                         " (estimate.part27 if estimate.part33 >= float(stride2.saved_mixed) else 1.0)"
-                        " if stride1.saved_mixed == 1 else 1.0) * 2.0))) + 0.0 + float(estimate.part51) *"
-                        " estimate.part47 + estimate.part52 * (0.0 + estimate.part48) + float(estimate.part44) *"
+                        " if stride1.saved_mixed == 1 else 1.0) * 2.0))) + 0.0 + estimate.part51 * estimate.part46 +"
+                        " float(estimate.part50) * (0.0 + estimate.part48) + estimate.part52 *"
                         " (0.0 + 1.0 * estimate.part27 * estimate.part29 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part29 if stride2.saved_lse == 1"
                         " else 1.0), estimate.part27 * (estimate.part29"
@@ -2338,9 +2348,9 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.slope == 1 else 1.0) *"
                         " 4.0)) if given.slope else 0.0) * estimate.part53 / 1.0) + fitted.nest_spill_bytes *"
                         " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part45 * cdiv(D, tile.d), estimate.part45, cdiv(E, tile.e) *"
-                        " estimate.part44, cdiv(E, tile.e), estimate.part51, estimate.part44 * cdiv(128, tile.j),"
-                        " estimate.part44, 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part45, estimate.part44 * cdiv(128, tile.j), estimate.part44,"
+                        " cdiv(E, tile.e), estimate.part50 * cdiv(D, tile.d), estimate.part50,"
+                        " cdiv(cdiv(estimate.part28, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part57", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part56 / rate.clock"),
@@ -2444,15 +2454,16 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part76",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part46 * estimate.part58 + float(estimate.part45) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part45) * estimate.part58 + estimate.part47 *"
                         " (fitted.nest_issue * float(estimate.part60 + estimate.part20 * cdiv(tile.j, estimate.part16)"
                         " * 2 + estimate.part20 * estimate.part12 * cdiv(tile.j, estimate.part16) * 8) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(tile.j, estimate.part16),"
                         " estimate.part19)) + (0.0 if min(estimate.part19,"
                         " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " estimate.part61) + estimate.part62 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part49 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part20 * estimate.part12 *"
+                        " estimate.part61) + estimate.part62 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part44) * (fitted.nest_issue *"
+                        " float(estimate.part12 * 7 + estimate.part20 * estimate.part12 *"
                         " (13 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part9 *"
                         " estimate.part12 * (22 + (18 if given.sink else 0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part12, estimate.part64))"
@@ -2461,10 +2472,10 @@ DESCRIPTION = runtime.Description(
                         " + (0.0 if min(estimate.part68, estimate.part65) == estimate.part8 else estimate.part66)) /"
                         " 1.0) + (0.0 + estimate.part71 + float(estimate.part20 * estimate.part12) * estimate.part70 *"
                         " 1.0 + estimate.part71) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part51) * estimate.part58 + estimate.part52 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part51 *"
+                        " estimate.part58 + float(estimate.part50) *"
                         " (fitted.nest_issue * float(estimate.part60) + (0.0 + estimate.part61) + estimate.part62 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part44) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part52 *"
                         " (fitted.nest_issue * float(estimate.part12 * 7 + estimate.part9 * estimate.part12 * 23) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9 * estimate.part12, estimate.part73))"
                         " + (0.0 if min(estimate.part73, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
@@ -2501,10 +2512,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part81",
                     (
-                        "0.0 + estimate.part46 * estimate.part79 + float(estimate.part45) * (3.0 / estimate.part80) +"
-                        " estimate.part49 * (0.0 / estimate.part80) + float(cdiv(E, tile.e)) * (0.0 / estimate.part80)"
-                        " + float(estimate.part51) * estimate.part79 + estimate.part52 * (2.0 / estimate.part80) +"
-                        " float(estimate.part44) * (0.0 / estimate.part80) + 1.0 * (1.0 / estimate.part80)"
+                        "0.0 + float(estimate.part45) * estimate.part79 + estimate.part47 * (3.0 / estimate.part80) +"
+                        " float(estimate.part44) * (0.0 / estimate.part80) + float(cdiv(E, tile.e)) *"
+                        " (0.0 / estimate.part80) + estimate.part51 * estimate.part79 + float(estimate.part50) *"
+                        " (2.0 / estimate.part80) + estimate.part52 * (0.0 / estimate.part80) + 1.0 *"
+                        " (1.0 / estimate.part80)"
                     ),
                 ),
                 ("estimate.part82", "0.0 + log2(float(estimate.part11)) * 1.0"),
@@ -2617,9 +2629,9 @@ DESCRIPTION = runtime.Description(
                             " < 16 else 1"
                         ),
                         "tile.e",
+                        "config.stages",
                         "divides(tile.e, E)",
                         "tile.t",
-                        "config.stages",
                         (
                             "0 if stride1.o == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.o, stride2.o, stride3.saved_mixed, stride2.saved_mixed)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="d3c3623c24d3",
+    digest="8e52f37e23db",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -66,7 +66,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="da36c780de43",
+            digest="9d435d8a3d35",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -95,7 +95,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -857,7 +858,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1353,7 +1354,15 @@ DESCRIPTION = runtime.Description(
                     "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1840,7 +1849,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="49a584130e4e",
+            digest="5b2872b330aa",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
@@ -1885,13 +1894,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e),"
-                            " gpu.tile // 2 // max(tile.h * tile.d, tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
@@ -1909,11 +1919,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))",
+                    (
+                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
+                        " max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
-                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
+                            " max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1), 1))"
                         ),
                     ),
                 ),
@@ -1936,7 +1949,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if ((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and (B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e) * split.t *"
                         " max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -1951,7 +1964,7 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part4 if given.slope else 0.0) + (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) /"
                 " rate.memory, estimate.part45, estimate.part56,"
                 " (estimate.part57 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part16 * (0.0 + log2(float(estimate.part31)) * 1.0) + float(estimate.part7) *"
+                " (0.0 + float(estimate.part8) * (0.0 + log2(float(estimate.part31)) * 1.0) + estimate.part18 *"
                 " (0.0 + log2(float(estimate.part36)) * 1.0 + log2(float(estimate.part36)) * 1.0 +"
                 " log2(float(estimate.part36)) * 1.0) + 0.0) * fitted.nest_shuffle_latency + estimate.part55 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part44) +"
@@ -1968,18 +1981,18 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "float(G * R * 4)"),
                 ("estimate.part5", "float(min(B + 1, B) * 4)"),
                 ("estimate.part6", "tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)"),
-                ("estimate.part7", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part8", "estimate.part7 * cdiv(128, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part9", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part10", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part11", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part12", "float(estimate.part11) / float(cdiv(estimate.part11, tile.t))"),
-                ("estimate.part13", "1.0 * estimate.part9 * estimate.part10 * estimate.part12 * 2.0"),
+                ("estimate.part7", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part8", "cdiv(cdiv(estimate.part7, tile.t), split.t) * cdiv(128, tile.j)"),
+                ("estimate.part9", "float(estimate.part8 * cdiv(D, tile.d))"),
+                ("estimate.part10", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part11", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                ("estimate.part12", "float(max(estimate.part7, 1)) / float(cdiv(max(estimate.part7, 1), tile.t))"),
+                ("estimate.part13", "1.0 * estimate.part10 * estimate.part11 * estimate.part12 * 2.0"),
                 ("estimate.part14", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part15", "1.0 * estimate.part9 * estimate.part10 * estimate.part14 * float(bytes_of(C))"),
-                ("estimate.part16", "float(estimate.part7 * cdiv(128, tile.j))"),
-                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part18", "1.0 * estimate.part17 * estimate.part10 * estimate.part14 * float(bytes_of(C))"),
+                ("estimate.part15", "1.0 * estimate.part10 * estimate.part11 * estimate.part14 * float(bytes_of(C))"),
+                ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part17", "1.0 * estimate.part16 * estimate.part11 * estimate.part14 * float(bytes_of(C))"),
+                ("estimate.part18", "float(cdiv(cdiv(estimate.part7, tile.t), split.t))"),
                 ("estimate.part19", "fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0"),
                 ("estimate.part20", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 ("estimate.part21", "fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0"),
@@ -2078,39 +2091,39 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44",
                     (
-                        "(0.0 + float(estimate.part8) * (0.0 + estimate.part13 *"
+                        "(0.0 + estimate.part9 * (0.0 + estimate.part13 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12 if stride3.q == 1 else 1.0),"
-                        " estimate.part10 * (estimate.part12 if estimate.part10 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part15 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.kc == 1 else 1.0) * float(bytes_of(C)))) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part16 * (0.0 + estimate.part18 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part17 if stride1.vc == 1 else 1.0) *"
+                        " estimate.part11 * (estimate.part12 if estimate.part11 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.kc == 1 else 1.0) *"
                         " float(bytes_of(C)))) * (fitted.nest_l1_hit"
-                        " if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part14 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + float(estimate.part8) *"
+                        " (0.0 + estimate.part17 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part16 if stride1.vc == 1 else 1.0) * float(bytes_of(C)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part14 * 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part7) * (0.0 + 1.0 * estimate.part17 * estimate.part10 * estimate.part12 *"
-                        " 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part12 if stride3.o == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part12 if estimate.part10 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part17 * (estimate.part10 if estimate.part17 >= float(stride2.o)"
-                        " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.sink == 1 else 1.0) *"
-                        " 4.0)) if given.sink else 0.0) * estimate.part19 / 1.0 +"
-                        " (estimate.part20 if given.v_scale else 0.0) * estimate.part21 / 1.0 + estimate.part20 *"
-                        " (fitted.nest_l1_hit if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part20 * fitted.nest_l1_hit / 1.0 + (estimate.part20 if given.k_scale else 0.0) *"
-                        " estimate.part21 / 1.0 + (1.0 * estimate.part10 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.slope == 1 else 1.0) *"
+                        " estimate.part18 * (0.0 + 1.0 * estimate.part16 * estimate.part11 * estimate.part12 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part12 if stride3.o == 1"
+                        " else 1.0), estimate.part11 * (estimate.part12 if estimate.part11 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part16 *"
+                        " (estimate.part11 if estimate.part16 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * 2.0))) + 1.0 * (0.0 +"
+                        " (1.0 * estimate.part11 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part11 if stride1.sink == 1 else 1.0) * 4.0)) if given.sink else 0.0) *"
+                        " estimate.part19 / 1.0 + (estimate.part20 if given.v_scale else 0.0) * estimate.part21 / 1.0"
+                        " + estimate.part20 * (fitted.nest_l1_hit"
+                        " if estimate.part5 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part20 *"
+                        " fitted.nest_l1_hit / 1.0 + (estimate.part20 if given.k_scale else 0.0) * estimate.part21 /"
+                        " 1.0 + (1.0 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11 if stride1.slope == 1 else 1.0) *"
                         " 4.0)) if given.slope else 0.0) * estimate.part19 / 1.0) + fitted.nest_spill_bytes *"
                         " ((estimate.part42 - estimate.part43) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part8, estimate.part7 * cdiv(128, tile.j), estimate.part7, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " float(max(estimate.part8 * cdiv(D, tile.d), estimate.part8,"
+                        " cdiv(cdiv(estimate.part7, tile.t), split.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part45", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part44 / rate.clock"),
@@ -2148,7 +2161,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part55",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part8) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part9 *"
                         " (fitted.nest_issue * float(estimate.part33 * cdiv(tile.j, estimate.part36) * 3 +"
                         " estimate.part33 + estimate.part37 * 2) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part33, estimate.part27)) / 1.0 +"
@@ -2157,7 +2170,7 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part37))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part46 > 1 else 0.0))) +"
-                        " estimate.part16 * (fitted.nest_issue *"
+                        " float(estimate.part8) * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part36) * 41 + estimate.part32 * cdiv(tile.j, estimate.part36) *"
                         " 6 + estimate.part47 * (12 + (1 if given.slope else 0) + (29 if given.cap else 0) +"
                         " (2 if given.sink else 0)) + estimate.part40 * cdiv(tile.j, estimate.part36) * 2 +"
@@ -2173,7 +2186,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part28)))) +"
                         " (fitted.nest_across_warps if estimate.part31 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part28)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part7) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part18 *"
                         " (fitted.nest_issue * float(estimate.part32 * 7 + estimate.part40 * estimate.part32 *"
                         " (12 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part29 *"
                         " estimate.part32 * (1 + (39 if given.sink else 0))) +"
@@ -2208,10 +2221,10 @@ DESCRIPTION = runtime.Description(
                         " max(min(min(min(rate.registers / estimate.part43, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(max(max(max(float(estimate.part46 - 1) * (0.0 + estimate.part13 + estimate.part15), 0.0"
-                        " * (0.0 + estimate.part18 + 1.0 * estimate.part14 * 4.0)), 0.0), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part10 * 4.0 if given.sink else 0.0) +"
+                        " * (0.0 + estimate.part17 + 1.0 * estimate.part14 * 4.0)), 0.0), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part11 * 4.0 if given.sink else 0.0) +"
                         " (4.0 if given.v_scale else 0.0) + 4.0 + 4.0 + (4.0 if given.k_scale else 0.0) +"
-                        " (1.0 * estimate.part10 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
+                        " (1.0 * estimate.part11 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -2219,9 +2232,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part59",
                     (
-                        "0.0 + float(estimate.part8) * (3.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part46 - 1)))) + estimate.part16 *"
-                        " (3.0 / estimate.part58) + float(estimate.part7) * (0.0 / estimate.part58) + 1.0 *"
+                        "0.0 + estimate.part9 * (3.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part46 - 1)))) + float(estimate.part8) *"
+                        " (3.0 / estimate.part58) + estimate.part18 * (0.0 / estimate.part58) + 1.0 *"
                         " (1.0 / estimate.part58)"
                     ),
                 ),

@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
             name="flat",
             digest="e215f859df5e",
             applies="folded2.x == stride1.x * N or M == 1",
-            preferred="not divides(fit(64, max(16, 2 * N - 1)), N)",
+            preferred="not divides(fit(gpu.tile, max(16, 2 * N - 1)), N)",
             knobs=(
                 runtime.Knob(
                     "tile.m_n",
@@ -221,7 +221,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="tiled",
             digest="c26aea98af82",
-            preferred="not ((folded2.x == stride1.x * N or M == 1) and not divides(fit(64, max(16, 2 * N - 1)), N))",
+            preferred=(
+                "not ((folded2.x == stride1.x * N or M == 1) and not divides(fit(gpu.tile, max(16, 2 * N - 1)), N))"
+            ),
             knobs=(
                 runtime.Knob(
                     "tile.n",

@@ -35,30 +35,44 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile // next_power_of_2(N))",
+                    "fit(M, min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N))",
                     alternatives=(
-                        "fit(M, min(2 * gpu.tile // next_power_of_2(N), gpu.tile // 2 // next_power_of_2(N)))",
+                        (
+                            "fit(M, min(min(2 * gpu.tile, M * N // (2 * gpu.sms * 3)) // next_power_of_2(N), gpu.tile"
+                            " // 2 // next_power_of_2(N)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), (1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms)",
+                    (
+                        "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
+                        " max(cdiv(M, tile.m) // 2, gpu.sms)))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(M, tile.m), min((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, gpu.sms))",
+                        (
+                            "fit(cdiv(M, tile.m), min(max((1 if next_power_of_2(N) >= 8192 else 2) * gpu.sms, 1),"
+                            " max(cdiv(M, tile.m) // 2, gpu.sms), gpu.sms))"
+                        ),
                     ),
                     splits_batch=True,
                 ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.m >= 128 else 32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
+                        " if next_power_of_2(N) <= 256 else 1) if gpu.tile < launch.elements"
+                        " else max(fit(16, max(launch.elements // 512, min(launch.elements // 128, 4))),"
+                        " fit(32, 2 * next_power_of_2(N) // gpu.warp_size) if next_power_of_2(N) <= 256 else 1)"
                     ),
                     alternatives=(
-                        "fit(32, launch.elements // 1024)",
+                        (
+                            "max(fit(32, launch.elements // 1024), fit(32, 2 * next_power_of_2(N) // gpu.warp_size)"
+                            " if next_power_of_2(N) <= 256 else 1)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -532,7 +546,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="split",
             digest="88c0c24833c1",
-            preferred="M < 4 * gpu.sms and N > 8192 or cdiv(N, 256) < 4 * gpu.sms and M > 128",
+            preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.n",
@@ -558,17 +572,17 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))",
+                    "fit(cdiv(M, tile.m), max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms // max(cdiv(N, tile.n), 1)))",
+                        "fit(cdiv(M, tile.m), 4 * max(4 * gpu.sms // max(cdiv(N, tile.n), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),

@@ -54,8 +54,8 @@ def rotary_backward_tiled(
     dx_stride_0, dx_stride_1, dx_stride_2, dx_stride_3,
     i_tiles, h_tiles, t_tiles, R, L, H,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, I_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_dx: tl.constexpr,
+    I_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -71,34 +71,59 @@ def rotary_backward_tiled(
     i_mask = (i < kl.multiple_of(R, ALIGN)) | EVEN_I
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-            i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
-            dy_ptrs = (
-                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
-                + i_sector_term * dy_stride_3
-            )
-            i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
-            dy_mask = t_mask & h_mask & i_sector_test
-            kl.prefetch(dy_ptrs, dy_mask)
-            sin_ptrs = (
-                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
-            )
-            mask = t_mask & i_sector_test & (pid_h == 0)
-            kl.prefetch(sin_ptrs, mask)
-            dy_ptrs = (
-                dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
-                + i_sector * dy_stride_3
-            )
-            kl.prefetch(dy_ptrs, dy_mask)
-            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
-            mask_2 = t_mask & i_sector_test & (pid_h == 0)
-            kl.prefetch(cos_ptrs, mask_2)
-            cos_ptrs = (
-                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
-            )
-            kl.prefetch(cos_ptrs, mask_2)
-            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
-            kl.prefetch(sin_ptrs, mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
+                dy_ptrs = (
+                    dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
+                    + i_sector_term * dy_stride_3
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                dy_mask = t_mask & h_mask & i_sector_test
+                kl.prefetch(dy_ptrs, dy_mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
+                sin_ptrs = (
+                    sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                mask = t_mask & i_sector_test & (pid_h == 0)
+                kl.prefetch(sin_ptrs, mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                dy_ptrs = (
+                    dy_ptr + kl.multiple_of(b * dy_stride_0 + t * dy_stride_1 + h * dy_stride_2, ALIGN)
+                    + i_sector * dy_stride_3
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                dy_mask = t_mask & h_mask & i_sector_test
+                kl.prefetch(dy_ptrs, dy_mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                cos_ptrs = (
+                    cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                mask = t_mask & i_sector_test & (pid_h == 0)
+                kl.prefetch(cos_ptrs, mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                i_sector_term = kl.multiple_of(R, ALIGN) + i_sector
+                cos_ptrs = (
+                    cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                mask = t_mask & i_sector_test & (pid_h == 0)
+                kl.prefetch(cos_ptrs, mask)
+            if want_dx:
+                i_sector = pid_i * BLOCK_I + tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
+                sin_ptrs = (
+                    sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+                )
+                i_sector_test = i_sector < kl.multiple_of(R, ALIGN)
+                mask = t_mask & i_sector_test & (pid_h == 0)
+                kl.prefetch(sin_ptrs, mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[b, t, h, R + i] = dy[b, t, h, R + i] * cos[b, t, R + i] - dy[b, t, h, i] * sin[b, t, i]
@@ -152,7 +177,7 @@ def rotary_backward_columns_partials(
     partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_4_stride_2, partial_sum_4_stride_3,
     h_part_tiles, i_tiles, t_tiles, R, B, L, H, split_h,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, I_SECTORS: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, I_SECTORS: tl.constexpr, want_dx: tl.constexpr,
     ONE_H_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -197,16 +222,26 @@ def rotary_backward_columns_partials(
             + i_sector_term * x_stride_3
         )
         kl.prefetch(x_ptrs_2, x_mask_2)
-        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
-        sin_mask = b_mask & t_mask & i_sector_test
-        kl.prefetch(sin_ptrs, sin_mask)
-        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
-        cos_mask = b_mask & t_mask & i_sector_test
-        kl.prefetch(cos_ptrs, cos_mask)
-        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
-        kl.prefetch(cos_ptrs, cos_mask)
-        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
-        kl.prefetch(sin_ptrs, sin_mask)
+        if want_dx:
+            sin_ptrs = (
+                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+            )
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
+        if want_dx:
+            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            cos_ptrs = (
+                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+            )
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
     kl.pdl_wait(OVERLAP)
     h_first = h_part * BLOCK_H
     h_end = h_first + BLOCK_H if ONE_H_TILE else H
@@ -401,7 +436,7 @@ def rotary_backward_split_partials(
     partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_4_stride_2, partial_sum_4_stride_3,
     h_part_tiles, i_tiles, t_tiles, R, B, L, H, split_h,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_I: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, I_SECTORS: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, I_SECTORS: tl.constexpr, want_dx: tl.constexpr,
     ONE_H_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -446,16 +481,26 @@ def rotary_backward_split_partials(
             + i_sector_term * x_stride_3
         )
         kl.prefetch(x_ptrs_2, x_mask_2)
-        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
-        sin_mask = b_mask & t_mask & i_sector_test
-        kl.prefetch(sin_ptrs, sin_mask)
-        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
-        cos_mask = b_mask & t_mask & i_sector_test
-        kl.prefetch(cos_ptrs, cos_mask)
-        cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
-        kl.prefetch(cos_ptrs, cos_mask)
-        sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
-        kl.prefetch(sin_ptrs, sin_mask)
+        if want_dx:
+            sin_ptrs = (
+                sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector_term * sin_stride_2
+            )
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
+        if want_dx:
+            cos_ptrs = cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector * cos_stride_2
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            cos_ptrs = (
+                cos_ptr + kl.multiple_of(b * cos_stride_0 + t * cos_stride_1, ALIGN) + i_sector_term * cos_stride_2
+            )
+            cos_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(cos_ptrs, cos_mask)
+        if want_dx:
+            sin_ptrs = sin_ptr + kl.multiple_of(b * sin_stride_0 + t * sin_stride_1, ALIGN) + i_sector * sin_stride_2
+            sin_mask = b_mask & t_mask & i_sector_test
+            kl.prefetch(sin_ptrs, sin_mask)
     kl.pdl_wait(OVERLAP)
     h_first = h_part * BLOCK_H
     h_end = h_first + BLOCK_H if ONE_H_TILE else H
@@ -708,4 +753,4 @@ def rotary_backward_looped(
         tl.store(dsin_ptrs, total_4.to(W), dsin_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="dbeed011a5a3")
+KERNEL = runtime.Kernel(rotary_backward, DESCRIPTION, digest="73b1ce60bf39")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rotary_backward",
-    digest="dbeed011a5a3",
+    digest="73b1ce60bf39",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,7 +30,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="6f552e6bcade",
+            digest="8768e8cfa0eb",
             applies="not (want_dcos or want_dsin)",
             preferred="True",
             knobs=(
@@ -468,6 +468,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.i, R)",
                         "config.overlap",
                         "gpu.sms * (64 // config.warps)",
+                        "want_dx",
                         "cdiv(tile.i, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "want_dx",
@@ -479,7 +480,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="columns",
-            digest="e3a67f73f565",
+            digest="b714bf83734d",
             preferred="want_dcos or want_dsin",
             knobs=(
                 runtime.Knob(
@@ -524,16 +525,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(H, tile.h), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1))",
+                    (
+                        "fit(cdiv(H, tile.h), min(max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1),"
+                        " max(cdiv(H, tile.h) // 2, gpu.sms)))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(H, tile.h), min(4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), gpu.sms))"
+                            "fit(cdiv(H, tile.h), min(max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1),"
+                            " max(cdiv(H, tile.h) // 2, gpu.sms), gpu.sms))"
                         ),
                     ),
                     splits_batch=True,
                 ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "16 if split.h >= 128 else 32"),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
@@ -551,9 +557,6 @@ DESCRIPTION = runtime.Description(
                     (
                         "3 if launch.elements <= 2048 or 3 * (bytes_of(T) + bytes_of(T) + bytes_of(T) + bytes_of(T)) *"
                         " launch.elements <= gpu.shared_bytes else 1"
-                    ),
-                    alternatives=(
-                        "1",
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -1537,6 +1540,7 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.h",
                         "cdiv(tile.i, 16)",
+                        "want_dx",
                         "tiles(H, tile.h) == split.h",
                         "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -1604,7 +1608,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="c48d4a890c48",
+            digest="47bc16ba0680",
             preferred="B * L * cdiv(R, 256) < 4 * gpu.sms and H > 128 and (want_dcos or want_dsin)",
             knobs=(
                 runtime.Knob(
@@ -1649,11 +1653,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.h",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(H, tile.h), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1))",
+                    (
+                        "fit(cdiv(H, tile.h), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(H, tile.h), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1)))"
+                            "fit(cdiv(H, tile.h), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(L, tile.t) * cdiv(R, tile.i), 1), 1))"
                         ),
                     ),
                 ),
@@ -1669,14 +1676,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    "3 if launch.elements <= 2048 else 1",
-                    alternatives=(
-                        "1",
-                    ),
-                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -2657,6 +2657,7 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.h",
                         "cdiv(tile.i, 16)",
+                        "want_dx",
                         "tiles(H, tile.h) == split.h",
                         "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",

@@ -266,25 +266,33 @@ def scaled_linear_backward_hopper(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     K, N, m_tiles, n_tiles, splits, M,
     Q: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr, X_TRANSPOSED: tl.constexpr, BLOCK_N: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
-    INT: tl.constexpr, GROUP: tl.constexpr, MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr,
-    PIECES: tl.constexpr, ACC: tl.constexpr, UNROLL: tl.constexpr, PROMOTES: tl.constexpr, EAGER: tl.constexpr,
-    EVEN_N: tl.constexpr, T: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    REST: tl.constexpr, REST_2: tl.constexpr, REST_3: tl.constexpr, PARTS: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, BLOCK_N: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr, REST_3_PIECE: tl.constexpr,
+    STACKED: tl.constexpr, PIECES: tl.constexpr, ACC: tl.constexpr, UNROLL: tl.constexpr, PROMOTES: tl.constexpr,
+    EAGER: tl.constexpr, T: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr, HAS_PARTIAL_SUM_2: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """One warp group loads, and two multiply. Writes partial_sum, partial_sum_2."""
-    x_tiles = hopper.allocate_parts(Q, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_K, X_TRANSPOSED)
-    w_tiles = hopper.allocate_parts(Q, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_K, W_TRANSPOSED)
-    ring = hopper.make_operand_ring(x_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    x_tiles = hopper.allocate_parts(
+        Q, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, X_TRANSPOSED,
+        JOINED and SWAP
+    )
+    w_tiles = hopper.allocate_parts(
+        Q, STAGES, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], BLOCK_K, W_TRANSPOSED,
+        JOINED and not SWAP
+    )
+    ring = hopper.make_operand_ring(x_tiles + w_tiles, STAGES, True, False, 1 if PINGPONG else 2)
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 scaled_linear_backward_hopper_producer,
                 (
-                    ring, K, m_tiles, n_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K, SWAP, PARTS, MAIN, REST,
-                    X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, w_desc, w_rest_desc
+                    ring, x_tiles, w_tiles, K, m_tiles, n_tiles, splits, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K, SWAP,
+                    PARTS, MAIN, REST, REST_2, REST_3, X_TRANSPOSED, W_TRANSPOSED, x_desc, x_rest_desc, x_rest_2_desc,
+                    x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc
                 )
             ),
             (
@@ -293,9 +301,9 @@ def scaled_linear_backward_hopper(
                     0, ring, w_tiles, x_tiles, dy_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
                     dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0,
                     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K, N, m_tiles, n_tiles,
-                    splits, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
-                    STACKED, PIECES, MAIN, ACC, REST, UNROLL, PROMOTES, EAGER, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, T, Q,
-                    HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
+                    splits, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, PIECES, ACC, UNROLL, PROMOTES,
+                    EAGER, W_TRANSPOSED, X_TRANSPOSED, JOINED, T, Q, HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
                 )
             ),
             (
@@ -304,9 +312,9 @@ def scaled_linear_backward_hopper(
                     1, ring, w_tiles, x_tiles, dy_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr, partial_sum_2_ptr,
                     dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0,
                     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, K, N, m_tiles, n_tiles,
-                    splits, M, PINGPONG, SWAP, MAIN_PIECE, PARTS, REST_PIECE, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K,
-                    STACKED, PIECES, MAIN, ACC, REST, UNROLL, PROMOTES, EAGER, W_TRANSPOSED, X_TRANSPOSED, EVEN_N, T, Q,
-                    HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
+                    splits, M, PINGPONG, MAIN, REST, REST_2, SWAP, MAIN_PIECE, PARTS, REST_PIECE, REST_2_PIECE,
+                    REST_3_PIECE, REST_3, INT, GROUP, BLOCK_M, BLOCK_N, BLOCK_K, STACKED, PIECES, ACC, UNROLL, PROMOTES,
+                    EAGER, W_TRANSPOSED, X_TRANSPOSED, JOINED, T, Q, HAS_PARTIAL_SUM, HAS_PARTIAL_SUM_2
                 )
             ),
         ],
@@ -317,12 +325,12 @@ def scaled_linear_backward_hopper(
 
 @gluon.jit
 def scaled_linear_backward_hopper_producer(
-    ring,
+    ring, x_tiles, w_tiles,
     K, m_tiles, n_tiles, splits,
     INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, X_TRANSPOSED: tl.constexpr,
-    W_TRANSPOSED: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
+    SWAP: tl.constexpr, PARTS: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr,
+    REST_3: tl.constexpr, X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc, w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc,
 ):
     """Keeps the ring full."""
     step = 0
@@ -333,15 +341,22 @@ def scaled_linear_backward_hopper_producer(
         k_first, k_end = kl.split_k_range(0, K, 0, splits, BLOCK_K, False)
         for k_tile in range(k_first, k_end, BLOCK_K):
             x_at = hopper.part_coordinates(
-                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], X_TRANSPOSED
             )
             w_at = hopper.part_coordinates(
-                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+                (), n_start, k_tile, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS], W_TRANSPOSED
             )
-            hopper.tma_load(
+            x_parts = hopper.parts_in_slot(
+                ring, step, x_tiles, (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            w_parts = hopper.parts_in_slot(
+                ring, step, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+            )
+            hopper.load_parts(
                 ring, step,
-                (x_desc, x_rest_desc)[:1 if not SWAP else PARTS] + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
-                x_at + w_at
+                (x_desc, x_rest_desc, x_rest_2_desc, x_rest_3_desc)[:1 if not SWAP else PARTS]
+                + (w_desc, w_rest_desc, w_rest_2_desc, w_rest_3_desc)[:1 if SWAP else PARTS],
+                x_at + w_at, x_parts + w_parts
             )
             step += 1
 
@@ -353,19 +368,39 @@ def scaled_linear_backward_hopper_consumer(
     dy_stride_0, dy_stride_1, x_scale_stride_0, w_scale_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_2_stride_0, partial_sum_2_stride_1,
     K, N, m_tiles, n_tiles, splits, M,
-    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
-    INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    STACKED: tl.constexpr, PIECES: tl.constexpr, MAIN: tl.constexpr, ACC: tl.constexpr, REST: tl.constexpr,
+    PINGPONG: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, REST_2: tl.constexpr, SWAP: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr, REST_2_PIECE: tl.constexpr,
+    REST_3_PIECE: tl.constexpr, REST_3: tl.constexpr, INT: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STACKED: tl.constexpr, PIECES: tl.constexpr, ACC: tl.constexpr,
     UNROLL: tl.constexpr, PROMOTES: tl.constexpr, EAGER: tl.constexpr, W_TRANSPOSED: tl.constexpr,
-    X_TRANSPOSED: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, Q: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, JOINED: tl.constexpr, T: tl.constexpr, Q: tl.constexpr, HAS_PARTIAL_SUM: tl.constexpr,
     HAS_PARTIAL_SUM_2: tl.constexpr,
 ):
     """Works out half of each tile, or every second tile."""
     HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
-    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
-    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    STARTS: tl.constexpr = (0, MAIN, MAIN + REST, MAIN + REST + REST_2)
+    PIECE_HEIGHTS: tl.constexpr = (
+        (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+        if SWAP else (64, 64, 64, 64)
+    )
+    PIECE_WIDTHS: tl.constexpr = (
+        (64, 64, 64, 64) if SWAP
+        else (
+            MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE, REST_2_PIECE if PARTS > 2 else MAIN_PIECE,
+            REST_3_PIECE if PARTS > 3 else MAIN_PIECE
+        )
+    )
     PIECE_LAYOUTS: tl.constexpr = (
-        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_2_PIECE if PARTS > 2 else MAIN_PIECE, SWAP),
+        hopper.result_layout(REST_3_PIECE if PARTS > 3 else MAIN_PIECE, SWAP)
+    )
+    PIECE_COUNTS: tl.constexpr = (
+        (MAIN + MAIN_PIECE - 1) // MAIN_PIECE, (REST + MAIN_PIECE - 1) // MAIN_PIECE,
+        (REST_2 + MAIN_PIECE - 1) // MAIN_PIECE, (REST_3 + MAIN_PIECE - 1) // MAIN_PIECE
     )
     turn = 0
     if PINGPONG and CONSUMER == 1:
@@ -381,7 +416,7 @@ def scaled_linear_backward_hopper_consumer(
                 first_row = (
                     m_start
                     + (
-                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
                         else (HALF * STACKED + ahead // PIECES // PARTS) * 64
                     )
                 )
@@ -390,7 +425,7 @@ def scaled_linear_backward_hopper_consumer(
                     n_start
                     + (
                         (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
-                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
                     )
                 )
                 n_line = (
@@ -407,7 +442,7 @@ def scaled_linear_backward_hopper_consumer(
                     n_start
                     + (
                         (HALF * STACKED + ahead // PIECES // PARTS) * 64 if SWAP
-                        else ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE
+                        else STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE
                     )
                 )
                 n_ahead = gl.arange(0, PIECE_WIDTHS[ahead // PIECES % PARTS], hopper.FLAT_LAYOUT).to(INT)
@@ -417,7 +452,7 @@ def scaled_linear_backward_hopper_consumer(
                 first_row = (
                     m_start
                     + (
-                        ahead // PIECES % PARTS * MAIN + ahead % PIECES * MAIN_PIECE if SWAP
+                        STARTS[ahead // PIECES % PARTS] + ahead % PIECES * MAIN_PIECE if SWAP
                         else (HALF * STACKED + ahead // PIECES // PARTS) * 64
                     )
                 )
@@ -430,7 +465,7 @@ def scaled_linear_backward_hopper_consumer(
                 hopper.take_turn(CONSUMER)
 
             # let t = fast_sum(k: x[m, k] * w[n, k]) if fast else sum(k: x[m, k] * w[n, k])
-            t_acc = hopper.zero_totals(ACC, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            t_acc = hopper.zero_totals(ACC, STACKED, (MAIN, REST, REST_2, REST_3)[:PARTS], SWAP)
             for COUNT in tl.static_range(UNROLL, 0, -1):
                 if PROMOTES:
                     first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_K, COUNT, UNROLL)
@@ -452,9 +487,20 @@ def scaled_linear_backward_hopper_consumer(
                                     X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, b, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, b, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, b, w_tiles, W_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, b, w_tiles, (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
                             pending += (hopper.wgmma(a, b[product % PARTS]),)
                         for product in tl.static_range(COUNT * (STACKED * PARTS)):
                             if not EAGER:
@@ -472,9 +518,21 @@ def scaled_linear_backward_hopper_consumer(
                                     (HALF * STACKED + product % (STACKED * PARTS) // PARTS) * 64, X_TRANSPOSED
                                 )
                             if SWAP:
-                                b = hopper.second_operands(ring, step_plus_product, x_tiles, X_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, step_plus_product, x_tiles,
+                                        (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    X_TRANSPOSED
+                                )
                             else:
-                                b = hopper.second_operands(ring, step_plus_product, w_tiles, W_TRANSPOSED)
+                                b = hopper.second_operands(
+                                    hopper.parts_in_slot(
+                                        ring, step_plus_product, w_tiles,
+                                        (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                    ),
+                                    W_TRANSPOSED
+                                )
                             block = hopper.block_product(
                                 pending[product] if EAGER else hopper.wgmma(a, b[product % PARTS]),
                                 COUNT * (STACKED * PARTS) - product - 1 if EAGER else 0, SWAP
@@ -503,10 +561,22 @@ def scaled_linear_backward_hopper_consumer(
                                         ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
                                     )
                                 if SWAP:
-                                    b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, x_tiles,
+                                            (BLOCK_M,) if not SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        X_TRANSPOSED
+                                    )
                                 else:
-                                    b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
-                                t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack + 1)
+                                    b = hopper.second_operands(
+                                        hopper.parts_in_slot(
+                                            ring, number, w_tiles,
+                                            (BLOCK_N,) if SWAP else (MAIN, REST, REST_2, REST_3)[:PARTS]
+                                        ),
+                                        W_TRANSPOSED
+                                    )
+                                t_acc = hopper.multiply_into(t_acc, stack, a, b, SWAP, stack + 1, JOINED)
                                 if stack == 0:
                                     hopper.release_if(ring, number - 1, k_tile + chunk > first)
                         step += COUNT
@@ -515,19 +585,19 @@ def scaled_linear_backward_hopper_consumer(
                     t_acc = hopper.finished(t_acc, SWAP)
                     hopper.release_if(ring, step - 1, end > first)
             for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
-                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                for piece in tl.static_range(PIECE_COUNTS[subtile % PARTS]):
                     first_column = (
                         n_start
                         + (
                             (HALF * STACKED + subtile // PARTS) * 64 if SWAP
-                            else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            else STARTS[subtile % PARTS] + piece * MAIN_PIECE
                         )
                     )
                     n_tile_2 = first_column // PIECE_WIDTHS[subtile % PARTS]
                     first_row = (
                         m_start
                         + (
-                            subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                            STARTS[subtile % PARTS] + piece * MAIN_PIECE if SWAP
                             else (HALF * STACKED + subtile // PARTS) * 64
                         )
                     )
@@ -543,7 +613,7 @@ def scaled_linear_backward_hopper_consumer(
                     )
                     n_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
                     n_out = first_column + n_out
-                    n_out_mask = (n_out < N) | EVEN_N
+                    n_out_mask = n_out < N
                     m_moved_2 = (
                         first_row
                         + hopper.lanes(
@@ -557,7 +627,7 @@ def scaled_linear_backward_hopper_consumer(
                     n_moved = first_column + n_moved
                     dy_ptrs = dy_ptr + m_moved_2 * dy_stride_0 + n_moved * dy_stride_1
                     m_moved_mask = m_moved_2 < M
-                    n_moved_mask = (n_moved < N) | EVEN_N
+                    n_moved_mask = n_moved < N
                     dy_mask = m_moved_mask & n_moved_mask
                     dy_ptrs_load = tl.load(dy_ptrs, dy_mask, other=0.0)
                     m_out = (
@@ -575,9 +645,7 @@ def scaled_linear_backward_hopper_consumer(
                     w_scale = hopper.spread(
                         vectors_ahead[(subtile * PIECES + piece) * 2], 1, PIECE_LAYOUTS[subtile % PARTS]
                     )
-                    t = hopper.piece_of(
-                        t_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
-                    )
+                    t = hopper.piece_of(t_acc[subtile], piece, PIECE_COUNTS[subtile % PARTS], SWAP)
                     t = t.to(kl.widest(INT, Q))
                     w_scale_term = tl.where(n_out_mask, dy_ptrs_or_dy * w_scale * t.to(tl.float32), 0.0)
                     total = tl.sum(w_scale_term, 1, keep_dims=True)
@@ -596,7 +664,7 @@ def scaled_linear_backward_hopper_consumer(
                     )
                     dy_term = tl.where(m_out_mask, dy_ptrs_or_dy * (t.to(tl.float32) * x_scale), 0.0)
                     total_2 = tl.sum(dy_term, 0, keep_dims=True)
-                    n_moved_mask = (n_moved < N) | EVEN_N
+                    n_moved_mask = n_moved < N
                     if HAS_PARTIAL_SUM:
                         partial_sum_ptrs = (
                             partial_sum_ptr + n_tile_2 * partial_sum_stride_0 + m_moved * partial_sum_stride_1
@@ -638,20 +706,23 @@ def scaled_linear_backward_looped(
     dy_ptr, x_ptr, w_ptr, w_scale_ptr, dx_scale_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_scale_stride_0, dx_scale_stride_0,
     N, K, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, N_SECTORS: tl.constexpr,
-    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, want_dx_scale: tl.constexpr, ALIGN: tl.constexpr,
+    N_SECTORS: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, BLOCK_K: tl.constexpr,
+    Q: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DX_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx_scale."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        w_scale_ptrs = w_scale_ptr + n_sector * w_scale_stride_0
-        kl.prefetch(w_scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
+        if want_dx_scale:
+            n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
+            dy_ptrs_2 = dy_ptr + kl.multiple_of(m * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs_2, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
+        if want_dx_scale:
+            n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
+            w_scale_ptrs = w_scale_ptr + n_sector * w_scale_stride_0
+            kl.prefetch(w_scale_ptrs, (n_sector < kl.multiple_of(N, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N, 1), tl.float32)
     for n_start in range(0, kl.multiple_of(N, ALIGN), BLOCK_N):
@@ -687,8 +758,9 @@ def scaled_linear_backward_looped_2(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, dw_scale_stride_0,
     N, K, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_M: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW_SCALE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_M: tl.constexpr, want_dw_scale: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DW_SCALE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw_scale."""
     pid_n = tl.program_id(0).to(INT)
@@ -697,10 +769,12 @@ def scaled_linear_backward_looped_2(
     if OVERLAP == "prefetch":
         m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None, None]
         m_mask_2 = m_2 < M
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
-        dy_ptrs_2 = dy_ptr + kl.multiple_of(m_2 * dy_stride_0, ALIGN) + n_sector * dy_stride_1
-        kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
-        kl.prefetch(x_scale_ptr + m_2 * x_scale_stride_0, m_mask_2 & (pid_n == 0))
+        if want_dw_scale:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
+            dy_ptrs_2 = dy_ptr + kl.multiple_of(m_2 * dy_stride_0, ALIGN) + n_sector * dy_stride_1
+            kl.prefetch(dy_ptrs_2, m_mask_2 & (n_sector < kl.multiple_of(N, ALIGN)))
+        if want_dw_scale:
+            kl.prefetch(x_scale_ptr + m_2 * x_scale_stride_0, m_mask_2 & (pid_n == 0))
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N, 1), tl.float32)
     for m_start in range(0, M, BLOCK_M):
@@ -732,4 +806,4 @@ def scaled_linear_backward_looped_2(
         tl.store(dw_scale_ptr + n * dw_scale_stride_0, total, n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="37b9809ea54c")
+KERNEL = runtime.Kernel(scaled_linear_backward, DESCRIPTION, digest="3400db025773")

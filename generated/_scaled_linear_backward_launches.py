@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear_backward",
-    digest="37b9809ea54c",
+    digest="3400db025773",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -126,6 +126,22 @@ DESCRIPTION = runtime.Description(
                         " else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
                         " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
                     ),
+                    alternatives=(
+                        (
+                            "256 if gpu.tma and gpu.shared_bytes > 160000 and not launch.needs_work"
+                            " and not launch.is_narrow and launch.bytes == 2 and tile.m == 16 and tile.n == 64"
+                            " and launch.length >= 2048 else"
+                            " max(fit(launch.length, min(min((128"
+                            " if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, 32"
+                            " if tile.m * tile.n >= 8192 else 64) if launch.is_narrow"
+                            " else (128 if tile.m * tile.n * max(launch.bytes // 2, 1) >="
+                            " (16384 if gpu.tma and operands.stride2.x == 1 else 8192)"
+                            " or gpu.shared_bytes <= 160000 else 256) // launch.bytes, (gpu.shared_bytes - 16384) //"
+                            " (2 * (tile.m + tile.n) * launch.bytes))), 32)"
+                        ),
+                    ),
                 ),
                 runtime.Knob("split.k", (1,), "1"),
                 runtime.Knob(
@@ -141,13 +157,15 @@ DESCRIPTION = runtime.Description(
                     "loads",
                     ("pointers", "tma"),
                     (
-                        "'tma' if gpu.tma and (tile.m > 32 and launch.height >= 64"
-                        " or not (operands.aligned.x and (operands.stride1.x == 1 and K % 16 == 0"
-                        " and operands.stride2.x % 16 == 0 or operands.stride2.x == 1 and M % 16 == 0"
-                        " and operands.stride1.x % 16 == 0) and operands.aligned.w"
-                        " and (operands.stride1.w == 1 and K % 16 == 0 and operands.stride2.w % 16 == 0"
-                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
-                        " else 'pointers'"
+                        "'tma' if gpu.tma and (tile.m > 32 and launch.height > 48 or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                        " and tile.k == 256 or not (operands.aligned.x"
+                        " and (operands.stride1.x == 1 and K % 16 == 0 and operands.stride2.x % 16 == 0"
+                        " or operands.stride2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride1.w == 1 and K % 16 == 0"
+                        " and operands.stride2.w % 16 == 0 or operands.stride2.w == 1 and N % 16 == 0"
+                        " and operands.stride1.w % 16 == 0))) else 'pointers'"
                     ),
                 ),
                 runtime.Knob(
@@ -164,8 +182,10 @@ DESCRIPTION = runtime.Description(
                         "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch.stage_bytes + launch.other_bytes) <="
                         " gpu.shared_bytes and split.k * launch.tiles > gpu.sms and config.warps < 8"
                         " and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident else 0)) //"
-                        " launch.stage_bytes, 8 if tile.m > 32 and split.k * launch.tiles <= gpu.sms else 3"
-                        " if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
+                        " launch.stage_bytes, 8 if tile.m > 32 and split.k * launch.tiles <= gpu.sms or gpu.tma"
+                        " and gpu.shared_bytes > 160000 and not launch.needs_work and not launch.is_narrow"
+                        " and launch.bytes == 2 and tile.m == 16 and tile.n == 64 and launch.length >= 2048"
+                        " and tile.k == 256 else 3 if tile.m <= 32 and cdiv(split.k * launch.tiles, gpu.sms) == 3"
                         " and launch.stage_bytes > 16384 else 4, launch.steps + 1), 1)"
                     ),
                 ),
@@ -1020,7 +1040,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="b11ce898abd8",
+            digest="76190c907707",
             applies=(
                 "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
                 " and not (gpu.tma and ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -1062,7 +1082,7 @@ DESCRIPTION = runtime.Description(
                 " else (cdiv(K, 16) * 16 if N > 1 else 0)"
                 " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w, bytes.w)"
             ),
-            preferred="M > 64",
+            preferred="M > 64 and not (K <= 512 and M * N <= 24576 * gpu.sms)",
             knobs=(
                 runtime.Knob(
                     "operands",
@@ -1098,100 +1118,268 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.m",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     "fit(max(launch.height, 8), 128)",
                     alternatives=(
                         "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
                         "fit(max(launch.height, 8), 256)",
                         (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) //"
+                            " 2 + next_power_of_2(max((128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) >"
+                            " 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)),"
+                            " 256)) if launch.height > 256 else"
+                            " min(next_power_of_2(max(launch.height, 8)) // 2 +"
+                            " next_power_of_2(max(launch.height - next_power_of_2(max(launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.height, 8)) > 64"
+                            " else next_power_of_2(max(launch.height, 8)), 256)"
+                        ),
+                        (
+                            "(128 if (128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) > 160"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) // 2 + next_power_of_2(max((128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64)) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) *"
+                            " cdiv(launch.height, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.height, max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1)"
+                            " * cdiv(launch.height, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64), 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.height,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.width, 128), 1) * cdiv(launch.height, 256),"
+                            " gpu.sms) + 1) * gpu.sms // max(launch.batches * cdiv(launch.width, 128), 1), 1)), 64),"
+                            " 8)), 256)) if launch.height > 256 else 16 * cdiv(launch.height, 32)"
+                            " if launch.height > 128 else fit(max(launch.height, 8), 128)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.n",
-                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256),
                     (
-                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                         " if not (tile.m == 128 or tile.m == 256)"
-                        " else min(128, 128 if tile.m > 128"
-                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " else min(128, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                        " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                         " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                         " if next_power_of_2(max(launch.width, 8)) > 64"
                         " else next_power_of_2(max(launch.width, 8)), 256)"
                     ),
                     alternatives=(
                         (
-                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2 + next_power_of_2(max(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128) - next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) // 2, 16)) if next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)) > 64 else next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max(cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) * gpu.sms // max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64),"
+                            " 128, 8)), 256, 128 if tile.m > 128 or tile.m > 64 and tile.m < 128"
+                            " and launch.height > 256 else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)))), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(256, 128 if tile.m > 128"
+                            " else min(next_power_of_2(max(128"
+                            " if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2 +"
+                            " next_power_of_2(max(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128) -"
+                            " next_power_of_2(max(128 if cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) > 3"
+                            " else max(cdiv(launch.width, max((cdiv(max(launch.batches * cdiv(launch.height, tile.m),"
+                            " 1) * cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) // 2, 16))"
+                            " if next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)) > 64"
+                            " else next_power_of_2(max(128 if"
+                            " cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) * cdiv(launch.width, 256),"
+                            " gpu.sms) > 3 else max(cdiv(launch.width,"
+                            " max((cdiv(max(launch.batches * cdiv(launch.height, tile.m), 1) *"
+                            " cdiv(launch.width, 256), gpu.sms) + 1) * gpu.sms //"
+                            " max(launch.batches * cdiv(launch.height, tile.m), 1), 1)), 64), 128, 8)), 256, 128"
+                            " if tile.m > 128 or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
                         ),
                         (
-                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(192, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(160, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
-                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
-                            " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(144, 128 if tile.m > 128"
-                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
-                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
-                            " if next_power_of_2(max(launch.width, 8)) > 64"
-                            " else next_power_of_2(max(launch.width, 8)), 256)"
-                        ),
-                        (
                             "max(next_power_of_2(min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else min(64 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64"
+                            " and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
@@ -1199,12 +1387,14 @@ DESCRIPTION = runtime.Description(
                         ),
                         (
                             "max(next_power_of_2(min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " or tile.m > 64 and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
                             " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
                             " if not (tile.m == 128 or tile.m == 256)"
-                            " else min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128"
+                            " else min(32 if hopper.promotes > 0 else 128, 128 if tile.m > 128 or tile.m > 64"
+                            " and tile.m < 128 and launch.height > 256"
                             " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
                             " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
                             " if next_power_of_2(max(launch.width, 8)) > 64"
@@ -1226,7 +1416,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "tile.k",
-                    (64, 128, 256),
+                    (32, 64, 128, 256),
                     (
                         "(2 if (tile.m if launch.swap else tile.n) *"
                         " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
@@ -1252,12 +1442,14 @@ DESCRIPTION = runtime.Description(
                         "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
                         " (2 if launch.swap else 0)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5)"
-                        " else 2 if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
-                        " min(hopper.rest, hopper.main // 2)) * (2 if launch.swap else 0)) // launch.stage_bytes >="
+                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5,"
+                        " launch.steps + 1) else 2 if (hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
+                        " (2 if launch.swap else 0)) // launch.stage_bytes >="
                         " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
-                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5)"
-                        " else 4, max(hopper.main // 32, 1))"
+                        " min(hopper.rest, hopper.main // 4)) * (2 if launch.swap else 0)) // launch.stage_bytes, 5,"
+                        " launch.steps + 1) else 4, max(hopper.main //"
+                        " (32 if launch.width % 16 == 0 or launch.swap else 64), 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1395,9 +1587,47 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(tile.m if launch.swap else tile.n, min(tile.m if launch.swap else tile.n, 128)"
                         " if hopper.promotes > 0 else tile.m if launch.swap else tile.n)"
+                        " if (tile.m if launch.swap else tile.n) > 0 else 0"
                     ),
                 ),
-                ("hopper.rest", "(tile.m if launch.swap else tile.n) - hopper.main"),
+                (
+                    "hopper.rest",
+                    (
+                        "fit((tile.m if launch.swap else tile.n) - hopper.main,"
+                        " min((tile.m if launch.swap else tile.n) - hopper.main, 128) if hopper.promotes > 0"
+                        " else (tile.m if launch.swap else tile.n) - hopper.main)"
+                        " if (tile.m if launch.swap else tile.n) - hopper.main > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_2",
+                    (
+                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest,"
+                        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest, 128)"
+                        " if hopper.promotes > 0 else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest)"
+                        " if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.rest_3",
+                    (
+                        "fit((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2,"
+                        " min((tile.m if launch.swap else tile.n) - hopper.main - hopper.rest - hopper.rest_2, 128)"
+                        " if hopper.promotes > 0 else (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest"
+                        " - hopper.rest_2) if (tile.m if launch.swap else tile.n) - hopper.main - hopper.rest -"
+                        " hopper.rest_2 > 0 else 0"
+                    ),
+                ),
+                (
+                    "hopper.is_joined",
+                    (
+                        "gpu.joins_tiles and hopper.promotes <= 0"
+                        " and 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) > 1"
+                        " and tile.k * launch.bytes == 128"
+                        " and not (launch.swap and gpu.tma and operands.stride2.x == 1 or not launch.swap"
+                        " and gpu.tma and operands.stride2.w == 1)"
+                    ),
+                ),
                 (
                     "hopper.is_eager",
                     (
@@ -1436,9 +1666,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.gemm.multiplying",
                     (
                         "estimate.gemm.steps * float((tile.n if launch.swap else tile.m) *"
-                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
-                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
-                        " (0.0 + float(tile.k) / rate.mma)"
+                        " (max(tile.m if launch.swap else tile.n, 32 + (tile.m if launch.swap else tile.n) // 2)"
+                        " if hopper.is_joined > 0 else (max(hopper.main, 32 + hopper.main // 2)"
+                        " if hopper.main > 0 else 0) + (max(hopper.rest, 32 + hopper.rest // 2)"
+                        " if hopper.rest > 0 else 0) + (max(hopper.rest_2, 32 + hopper.rest_2 // 2)"
+                        " if hopper.rest_2 > 0 else 0) + (max(hopper.rest_3, 32 + hopper.rest_3 // 2)"
+                        " if hopper.rest_3 > 0 else 0))) * (0.0 + float(tile.k) / rate.mma)"
                     ),
                 ),
                 ("estimate.gemm.narrow", "0"),
@@ -1478,28 +1711,31 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
                         " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (1 + min(hopper.rest, 1)))"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
                         " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
-                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " ((2.0 * (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
                         " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))) /"
-                        " estimate.gemm.turns + max(2.0 *"
-                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
-                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
-                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
-                        " (0.0 + (fitted.gemm_store * 2.0 +"
-                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
-                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
-                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))) -"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
                         " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
                         " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
@@ -1507,18 +1743,87 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
                         " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
                         " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
-                        " ((1 if config.pingpong == 'yes' else 2) * 64) * (1 + min(hopper.rest, 1)))"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
                         " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
-                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
-                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
-                        " (fitted.gemm_hopper_partials if split.k > 1 else fitted.gemm_hopper_epilogue) *"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching),"
+                        " 0.0))) + (estimate.gemm.turns - 1.0) *"
+                        " max(fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
                         " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
                         " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
                         " (0.0 + (fitted.gemm_store * 2.0 +"
                         " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
                         " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
                         " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
-                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))))"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
+                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
+                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0))"
+                        " - overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
+                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
+                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) / 2.0,"
+                        " 0.0)) / estimate.gemm.turns if config.pingpong == 'yes'"
+                        " else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials * (float(tile.m * tile.n) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0))))"
+                        " if split.k > 1 else float((tile.n if launch.swap else tile.m) *"
+                        " (config.pieces + 1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) -"
+                        " 1)) / 128.0 * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue *"
+                        " (float(tile.m * tile.n) * (4.0 * fitted.gemm_store * 1.0 if split.k > 1"
+                        " else float(2 + (2 if want_dx_scale else 0) + (2 if want_dw_scale else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * 2.0 +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and stride2.dy % 16 == 0"
+                        " or stride2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if stride2.dy == 1 else 1)) / 2.0)))) +"
+                        " max(fitted.gemm_hopper_pointers * float(2 * tile.m * tile.n) *"
+                        " min(estimate.gemm.tiles * float(split.k), float(gpu.sms)) * rate.clock / rate.memory -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (((estimate.gemm.multiplying + estimate.gemm.computing) /"
+                        " (1.0 if config.pingpong == 'yes' else 2.0) if hopper.promotes > 0 else 0.0) +"
+                        " estimate.gemm.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
+                        " (float((1 if hopper.is_eager else (tile.n if launch.swap else tile.m) //"
+                        " ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)))"
+                        " if hopper.promotes > 0 else 0) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)))"
                     ),
                 ),
                 ("hopper.promotes", "not ((True if fast else False) or Q == 'i8')"),
@@ -1773,9 +2078,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2610.0"),
-                ("fitted.gemm_hopper_idle", "0.175"),
-                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_hopper_start_cycles", "2630.0"),
+                ("fitted.gemm_hopper_idle", "0.162"),
+                ("fitted.gemm_hopper_memory", "1.18"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1785,24 +2090,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.5"),
-                ("fitted.gemm_hopper_zero_fill", "0.0567"),
-                ("fitted.gemm_hopper_load", "0.278"),
-                ("fitted.gemm_hopper_gather", "0.0104"),
-                ("fitted.gemm_hopper_promotes", "1.59"),
+                ("fitted.gemm_hopper_word_row", "2.52"),
+                ("fitted.gemm_hopper_zero_fill", "0.0511"),
+                ("fitted.gemm_hopper_load", "0.301"),
+                ("fitted.gemm_hopper_gather", "0.0143"),
+                ("fitted.gemm_hopper_promotes", "1.2"),
                 ("fitted.gemm_hopper_latency_cycles", "1480.0"),
-                ("fitted.gemm_hopper_steps", "1.08"),
-                ("fitted.gemm_hopper_load_power", "0.043"),
-                ("fitted.gemm_hopper_contention", "0.0922"),
-                ("fitted.gemm_hopper_step_cycles", "61.9"),
-                ("fitted.gemm_hopper_wait_cycles", "165.0"),
-                ("fitted.gemm_hopper_gather_cycles", "681.0"),
-                ("fitted.gemm_hopper_tile_cycles", "592.0"),
-                ("fitted.gemm_hopper_partials", "4.01"),
-                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("fitted.gemm_hopper_steps", "1.03"),
+                ("fitted.gemm_hopper_load_power", "0.0349"),
+                ("fitted.gemm_hopper_contention", "0.146"),
+                ("fitted.gemm_hopper_step_cycles", "49.7"),
+                ("fitted.gemm_hopper_wait_cycles", "203.0"),
+                ("fitted.gemm_hopper_gather_cycles", "674.0"),
+                ("fitted.gemm_hopper_tile_cycles", "208.0"),
+                ("fitted.gemm_hopper_partials", "5.4"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_hopper_piece_cycles", "172.0"),
+                ("fitted.gemm_hopper_epilogue", "0.623"),
+                ("fitted.gemm_hopper_pointers", "0.929"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1830,6 +2137,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.pingpong == 'no' or hopper.promotes <= 0",
                 "config.stages > config.unroll",
+                "hopper.is_joined > 0 or hopper.main + hopper.rest == (tile.m if launch.swap else tile.n)",
                 "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
                 (
@@ -1840,16 +2148,16 @@ DESCRIPTION = runtime.Description(
                 "hopper.promotes <= 0 or tile.k == 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
-                    "(((tile.n if launch.swap else tile.m) if not launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.x == 1"
-                    " else tile.k) >= 32"
+                    "(((tile.n if launch.swap else tile.m) if not launch.swap"
+                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+                    " hopper.main)) if gpu.tma and operands.stride2.x == 1 else tile.k) >= 32"
                 ),
                 (
-                    "(((tile.n if launch.swap else tile.m) if launch.swap else hopper.rest"
-                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride2.w == 1"
-                    " else tile.k) >= 32"
+                    "(((tile.n if launch.swap else tile.m) if launch.swap"
+                    " else min((tile.m if launch.swap else tile.n) & -(tile.m if launch.swap else tile.n),"
+                    " hopper.main)) if gpu.tma and operands.stride2.w == 1 else tile.k) >= 32"
                 ),
-                "1 + min(hopper.rest, 1) == 1",
+                "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1) == 1",
                 (
                     "gpu.capability == 90 and (Q != 'i8' or Q == 'i8' and K < 131072)"
                     " and not (gpu.tma and operands.stride2.x == 1) and gpu.tma and operands.aligned.x"
@@ -1984,8 +2292,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "scaled_linear_backward_hopper",
                     programs=(
-                        "(min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
-                        " if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles)"
+                        "cdiv(split.k * launch.tiles, max(cdiv(split.k * launch.tiles, launch.resident * gpu.sms), 1))"
                         " if want_dx_scale or want_dw_scale else 0"
                     ),
                     warps="4",
@@ -2005,9 +2312,12 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "hopper.main",
                         "hopper.rest",
-                        "1 + min(hopper.rest, 1)",
+                        "hopper.rest_2",
+                        "hopper.rest_3",
+                        "1 + min(hopper.rest, 1) + min(hopper.rest_2, 1) + min(hopper.rest_3, 1)",
                         "tile.k",
                         "gpu.tma and operands.stride2.x == 1",
+                        "hopper.is_joined > 0",
                         "tile.n",
                         "gpu.tma and operands.stride2.w == 1",
                         "config.pingpong == 'yes'",
@@ -2017,13 +2327,14 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "min(hopper.main, hopper.main // config.pieces)",
                         "min(hopper.rest, hopper.main // config.pieces)",
+                        "min(hopper.rest_2, hopper.main // config.pieces)",
+                        "min(hopper.rest_3, hopper.main // config.pieces)",
                         "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
                         "config.pieces",
                         "dtype('i32' if Q == 'i8' else 'f32')",
                         "config.unroll",
                         "hopper.promotes > 0",
                         "hopper.is_eager",
-                        "divides(tile.n, N)",
                         "dtype(T)",
                         "want_dx_scale",
                         "want_dw_scale",
@@ -2064,6 +2375,34 @@ DESCRIPTION = runtime.Description(
                             offset="0",
                         ),
                         runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest_2) > 0",
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_2",
+                                "(0 if not launch.swap else hopper.rest_2) if operands.stride2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when="(0 if not launch.swap else hopper.rest_3) > 0",
+                            shape=("K if operands.stride2.x == 1 else M", "M if operands.stride2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.stride2.x == 1 else operands.stride2.x",
+                                "operands.stride2.x if operands.stride2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.x == 1 else 0 if not launch.swap else hopper.rest_3",
+                                "(0 if not launch.swap else hopper.rest_3) if operands.stride2.x == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
                             "w_aligned",
                             when="((tile.n if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
                             shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
@@ -2094,6 +2433,34 @@ DESCRIPTION = runtime.Description(
                             block=(
                                 "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest",
                                 "(0 if launch.swap else hopper.rest) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_2) > 0",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_2",
+                                "(0 if launch.swap else hopper.rest_2) if operands.stride2.w == 1 else tile.k",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest_3) > 0",
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "tile.k if operands.stride2.w == 1 else 0 if launch.swap else hopper.rest_3",
+                                "(0 if launch.swap else hopper.rest_3) if operands.stride2.w == 1 else tile.k",
                             ),
                             offset="0",
                         ),
@@ -2159,7 +2526,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d03f968aca68",
+            digest="6e85085b0aa6",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(
@@ -2179,12 +2546,28 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // tile.k)",
+                    (
+                        "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                        " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                        " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                        " else 2 * gpu.tile // tile.k)"
+                    ),
                     alternatives=(
                         "fit(N, min(2 * gpu.tile // tile.k, 256))",
-                        "fit(N, min(2 * gpu.tile // tile.k, 16))",
                         (
-                            "fit(N, min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            "fit(N, min(min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else 2 * gpu.tile // tile.k, 16))"
+                        ),
+                        (
+                            "fit(N, min(min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else 2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
+                            " if 8 * N >= 224 * cdiv(N, 32) else 16)"
+                            " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
+                            " else min(2 * gpu.tile // tile.k, 64 if 8 * N >= 448 * cdiv(N, 64) else 32"
                             " if 8 * N >= 224 * cdiv(N, 32) else 16)"
                             " if 5 * N < 4 * fit(N, 2 * gpu.tile // tile.k) * cdiv(N, fit(N, 2 * gpu.tile // tile.k))"
                             " else 2 * gpu.tile // tile.k)"
@@ -2604,6 +2987,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
+                        "want_dx_scale",
                         (
                             "gcd(16, N, K, stride2.dy, stride2.x, stride2.w)"
                             " if gcd(16, N, K, stride2.dy, stride2.x, stride2.w) < 16 else 1"
@@ -2640,6 +3024,7 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n, N)",
                         "config.overlap",
                         "tile.m",
+                        "want_dw_scale",
                         "cdiv(tile.n, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "tile.k",

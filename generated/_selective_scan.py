@@ -3,10 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._selective_scan_launches import DESCRIPTION
 
@@ -92,7 +95,7 @@ def selective_scan_scan_totals(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.where(t_mask, decay, 1.0)
         decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
@@ -248,7 +251,7 @@ def selective_scan_scan(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.where(t_mask, decay, 1.0)
 
         # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
@@ -358,7 +361,7 @@ def selective_scan_loop(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
         # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
         s_next = decay * s + delta * x * k
@@ -371,6 +374,183 @@ def selective_scan_loop(
         y_out = (mixed * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else mixed).to(T)
         tl.store(y_ptr + t * y_stride_0 + d * y_stride_1, y_out, d_mask)
         s = s_next
+
+    # last[b, d, n] = s[b, cu[b + 1] - 1, d, n]
+    last_ptrs = last_ptr + b * last_stride_0 + d * last_stride_1 + n * last_stride_2
+    tl.store(last_ptrs, s, d_mask & n_mask)
+
+
+@gluon.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def selective_scan_loop_hopper(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, first_ptr, y_ptr, last_ptr,
+    x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
+    q_stride_0, q_stride_1, cu_stride_0, skip_stride_0, gate_stride_0, gate_stride_1,
+    first_stride_0, first_stride_1, first_stride_2,
+    y_stride_0, y_stride_1,
+    last_stride_0, last_stride_1, last_stride_2,
+    d_tiles, D, S, checkers, points, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, EVEN_D: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr,
+    USED_N: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr, HAS_GATE: tl.constexpr,
+    HAS_SKIP: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    y, last."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_N, 1, LANES, WARPS)
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.points_layout(WARPS)).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(in_range, "selective_scan: 'cu' must start at 0, never decrease and end at or below N")
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // d_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = (d < D) | EVEN_D
+    n = hopper.lanes(BLOCK_N, 1, LAYOUT, INT)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
+            tl.store(y_ptr + row * y_stride_0 + d * y_stride_1, tl.cast(0.0, tl.float32).to(T), d_mask)
+        return
+
+    # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(first_ptr + b * first_stride_0 + d * first_stride_1 + n * first_stride_2, d_mask & n_mask)
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_N), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = (d_2 < D) | EVEN_D
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    dt_ahead = tl.load(dt_ptr + t_3 * dt_stride_0 + d_2 * dt_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    x_ahead = tl.load(x_ptr + t_3 * x_stride_0 + d_2 * x_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    if HAS_GATE:
+        gate_ahead = tl.load(gate_ptr + t_3 * gate_stride_0 + d_2 * gate_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    else:
+        gate_ahead = tl.cast(0.0, T)
+    N_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_N, WARPS)
+    n_2 = hopper.lanes(BLOCK_N, 1, N_LAYOUT, INT)
+    n_mask_2 = ((n_2 < S) | EVEN_N | (n_2 < FULL_N)) & (n_2 < USED_N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    k_ahead = tl.load(k_ptr + t_3 * k_stride_0 + n_2 * k_stride_1, t_mask_2 & n_mask_2, other=0.0)
+    q_ahead = tl.load(q_ptr + t_3 * q_stride_0 + n_2 * q_stride_1, t_mask_2 & n_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0)
+    skip = tl.load(skip_ptr + d_2 * skip_stride_0, d_mask_2) if HAS_SKIP else 0.0
+
+    # let decay = exp(-delta * exp(log_rate[d, n]))
+    log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
+    for chunk in range(0, tiles):
+        dt = dt_ahead.to(tl.float32)
+
+        # let delta = softplus(dt[t, d])
+        delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
+        vector_steps = hopper.share_steps(-delta, BLOCK_T)
+        x = x_ahead.to(tl.float32)
+        vector_steps_2 = hopper.share_steps(delta * x, BLOCK_T)
+        vector_steps_3 = hopper.share_steps(skip * x, BLOCK_T)
+        gate = gate_ahead.to(tl.float32)
+        vector_steps_4 = hopper.share_steps(gate * kl.fast_sigmoid(gate), BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        q_2 = q_ahead.to(tl.float32)
+        q_steps = hopper.share_steps(q_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        dt_ahead = tl.load(dt_ptr + t_2 * dt_stride_0 + d_2 * dt_stride_1, t_mask & d_mask_2, other=0.0)
+        x_ahead = tl.load(x_ptr + t_2 * x_stride_0 + d_2 * x_stride_1, t_mask & d_mask_2, other=0.0)
+        if HAS_GATE:
+            gate_ahead = tl.load(gate_ptr + t_2 * gate_stride_0 + d_2 * gate_stride_1, t_mask & d_mask_2, other=0.0)
+        else:
+            gate_ahead = tl.cast(0.0, T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        k_ahead = tl.load(k_ptr + t_2 * k_stride_0 + n_2 * k_stride_1, t_mask & n_mask_2, other=0.0)
+        q_ahead = tl.load(q_ptr + t_2 * q_stride_0 + n_2 * q_stride_1, t_mask & n_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                q = hopper.load_step(q_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                vector = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
+                s_next = decay * s + vector * k
+                t = tl.cast(first + at, INT)
+
+                # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0)
+                total = tl.sum(tl.where(n_mask, q * s_next, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_3, at, 0, LAYOUT)
+                mixed = total + vector if HAS_SKIP else total
+                vector = hopper.load_step(vector_steps_4, at, 0, LAYOUT)
+
+                # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
+                y_out = (mixed * vector if HAS_GATE else mixed).to(T)
+                tl.store(y_ptr + t * y_stride_0 + d * y_stride_1, y_out, d_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                k = hopper.load_step(k_steps, step, 1, LAYOUT)
+                q = hopper.load_step(q_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                vector = hopper.load_step(vector_steps_2, step, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
+                s_next = decay * s + vector * k
+                t = tl.cast(first + step, INT)
+
+                # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0)
+                total = tl.sum(tl.where(n_mask, q * s_next, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_3, step, 0, LAYOUT)
+                mixed = total + vector if HAS_SKIP else total
+                vector = hopper.load_step(vector_steps_4, step, 0, LAYOUT)
+
+                # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
+                y_out = (mixed * vector if HAS_GATE else mixed).to(T)
+                tl.store(y_ptr + t * y_stride_0 + d * y_stride_1, y_out, d_mask)
+                s = s_next
 
     # last[b, d, n] = s[b, cu[b + 1] - 1, d, n]
     last_ptrs = last_ptr + b * last_stride_0 + d * last_stride_1 + n * last_stride_2
@@ -473,7 +653,7 @@ def selective_scan_stepwise(
             k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
 
             # let decay = exp(-delta * exp(log_rate[d, n]))
-            decay = tl.exp(-delta * tl.exp(log_rate))
+            decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
             # Every thread has read what is about to be overwritten.
             tl.debug_barrier()
@@ -528,4 +708,4 @@ def selective_scan_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="195dba29fbb2")
+KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="0e4a9ada4c1d")

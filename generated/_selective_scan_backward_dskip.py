@@ -47,6 +47,111 @@ def selective_scan_backward_dskip(
     return KERNEL((dy, x, dt, log_rate, k, q, cu, skip, gate, first, dskip), (), ())
 
 
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_t"])
+def selective_scan_backward_dskip_tokens_split_partials(
+    dy_ptr, x_ptr, cu_ptr, gate_ptr, partial_sum_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, cu_stride_0, gate_stride_0, gate_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1,
+    t_part_tiles, D, checkers, points, N, B, split_t,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, D_SECTORS: tl.constexpr, HAS_GATE: tl.constexpr,
+    ONE_T_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "selective_scan_backward_dskip: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_d = pid // t_part_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    t_part = pid % t_part_tiles
+    if OVERLAP == "prefetch":
+        t_2 = t_part * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask_2 = t_2 < N
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_d == 0) & (t_part == 0))
+        d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, :] * 16
+        dy_ptrs_2 = dy_ptr + kl.multiple_of(t_2 * dy_stride_0, ALIGN) + d_sector * dy_stride_1
+        kl.prefetch(dy_ptrs_2, t_mask_2 & (d_sector < kl.multiple_of(D, ALIGN)))
+        if HAS_GATE and HAS_GATE:
+            gate_ptrs = gate_ptr + kl.multiple_of(t_2 * gate_stride_0, ALIGN) + d_sector * gate_stride_1
+            kl.prefetch(gate_ptrs, t_mask_2 & (d_sector < kl.multiple_of(D, ALIGN)))
+        x_ptrs_2 = x_ptr + kl.multiple_of(t_2 * x_stride_0, ALIGN) + d_sector * x_stride_1
+        kl.prefetch(x_ptrs_2, t_mask_2 & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    t_first = t_part * BLOCK_T
+    t_end = t_first + BLOCK_T if ONE_T_TILE else N
+    t_step = BLOCK_T if ONE_T_TILE else split_t * BLOCK_T
+    total_acc = tl.zeros((BLOCK_T, BLOCK_D), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    for t_start in tl.range(t_first, t_end, t_step, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+
+        # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
+        dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0, ALIGN) + d * dy_stride_1
+        dy = tl.load(dy_ptrs, t_mask & d_mask & (t < cu), eviction_policy=EVICT).to(tl.float32)
+        t_multiple_of = kl.multiple_of(t * gate_stride_0, ALIGN)
+        if HAS_GATE:
+            gate = tl.load(
+                gate_ptr + t_multiple_of + d * gate_stride_1, t_mask & d_mask & (t < cu), eviction_policy=EVICT
+            ).to(tl.float32)
+        else:
+            gate = 0.0
+
+        # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
+        x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0, ALIGN) + d * x_stride_1
+        x = tl.load(x_ptrs, t_mask & d_mask & (t < cu), eviction_policy=EVICT).to(tl.float32)
+
+        # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
+        dmixed = dy * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else dy
+
+        # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
+        total_acc = tl.where(t_mask & (t < cu), total_acc + dmixed * x, total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(t_part * partial_sum_stride_0, ALIGN) + d * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, d_mask)
+
+
+@triton.jit(do_not_specialize=["split_t"])
+def selective_scan_backward_dskip_tokens_split_merge(
+    dskip_ptr, partial_sum_ptr,
+    dskip_stride_0, partial_sum_stride_0, partial_sum_stride_1,
+    D, split_t,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_T_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_DSKIP: tl.constexpr,
+):
+    """Merges the partial results. Writes dskip."""
+    pid_d = tl.program_id(0).to(INT)
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+    t_parts = tl.arange(0, BLOCK_T_PARTS).to(INT)[:, None]
+    t_parts_mask = t_parts < split_t
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + t_parts * partial_sum_stride_0 + d * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, t_parts_mask & d_mask)
+
+    # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
+    total = tl.sum(tl.where(t_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DSKIP:
+        # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
+        tl.store(dskip_ptr + d * dskip_stride_0, total, d_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_b"])
 def selective_scan_backward_dskip_split_partials(
     dy_ptr, x_ptr, cu_ptr, gate_ptr, partial_sum_ptr,
@@ -92,28 +197,24 @@ def selective_scan_backward_dskip_split_partials(
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
             dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0, ALIGN) + d * dy_stride_1
-            dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
             dy = tl.load(dy_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
             t_multiple_of = kl.multiple_of(t * gate_stride_0, ALIGN)
             if HAS_GATE:
                 gate = tl.load(
-                    tl.broadcast_to(gate_ptr + t_multiple_of + d * gate_stride_1, (BLOCK_T, BLOCK_D, BLOCK_B)),
-                    t_mask & d_mask & b_mask, eviction_policy=EVICT
+                    gate_ptr + t_multiple_of + d * gate_stride_1, t_mask & d_mask & b_mask, eviction_policy=EVICT
                 ).to(tl.float32)
             else:
                 gate = 0.0
 
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0, ALIGN) + d * x_stride_1
-            x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
             x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
@@ -122,6 +223,7 @@ def selective_scan_backward_dskip_split_partials(
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(b_part * partial_sum_stride_0, ALIGN) + d * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, d_mask)
 
@@ -189,29 +291,25 @@ def selective_scan_backward_dskip_row(
     # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
     total_acc = tl.zeros((BLOCK_T, BLOCK_D, BLOCK_B), tl.float32)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < cu_next
 
         # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
         dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0, ALIGN) + d * dy_stride_1
-        dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
         dy = tl.load(dy_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
         t_multiple_of = kl.multiple_of(t * gate_stride_0, ALIGN)
         if HAS_GATE:
             gate = tl.load(
-                tl.broadcast_to(gate_ptr + t_multiple_of + d * gate_stride_1, (BLOCK_T, BLOCK_D, BLOCK_B)),
-                t_mask & d_mask & b_mask, eviction_policy=EVICT
+                gate_ptr + t_multiple_of + d * gate_stride_1, t_mask & d_mask & b_mask, eviction_policy=EVICT
             ).to(tl.float32)
         else:
             gate = 0.0
 
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0, ALIGN) + d * x_stride_1
-        x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
         x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
@@ -220,6 +318,7 @@ def selective_scan_backward_dskip_row(
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     if HAS_DSKIP:
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         tl.store(dskip_ptr + d * dskip_stride_0, total, d_mask, eviction_policy=EVICT_STORES)
@@ -264,28 +363,24 @@ def selective_scan_backward_dskip_looped(
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
             dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0, ALIGN) + d * dy_stride_1
-            dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
             dy = tl.load(dy_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
             t_multiple_of = kl.multiple_of(t * gate_stride_0, ALIGN)
             if HAS_GATE:
                 gate = tl.load(
-                    tl.broadcast_to(gate_ptr + t_multiple_of + d * gate_stride_1, (BLOCK_T, BLOCK_D, BLOCK_B)),
-                    t_mask & d_mask & b_mask, eviction_policy=EVICT
+                    gate_ptr + t_multiple_of + d * gate_stride_1, t_mask & d_mask & b_mask, eviction_policy=EVICT
                 ).to(tl.float32)
             else:
                 gate = 0.0
 
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0, ALIGN) + d * x_stride_1
-            x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_D, BLOCK_B))
             x = tl.load(x_ptrs, t_mask & d_mask & b_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
@@ -294,9 +389,10 @@ def selective_scan_backward_dskip_looped(
             # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
             total_acc = tl.where(t_mask & b_mask, total_acc + dmixed * x, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     if HAS_DSKIP:
         # dskip[d] = sum(b < B, t in cu[b]..cu[b + 1]: dmixed * x[t, d])
         tl.store(dskip_ptr + d * dskip_stride_0, total, d_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dskip, DESCRIPTION, digest="352b0588bae0")
+KERNEL = runtime.Kernel(selective_scan_backward_dskip, DESCRIPTION, digest="7d4380981dc0")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dskip",
-    digest="352b0588bae0",
+    digest="7d4380981dc0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,9 +31,471 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
+            name="tokens_split",
+            digest="cbe98d8f7a5d",
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.d",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(D, min(2 * gpu.tile, 256) if N > 16 else min(2 * gpu.tile, gpu.tile // 2))",
+                    alternatives=(
+                        "fit(D, min(2 * gpu.tile, 64))",
+                        "fit(D, min(2 * gpu.tile, gpu.tile))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(N, 2 * gpu.tile // tile.d)",
+                    alternatives=(
+                        "fit(N, min(2 * gpu.tile // tile.d, gpu.tile // 2 // tile.d))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.t",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+                    alternatives=(
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(D, tile.d) * split.t * tile.t * tile.d > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N, tile.t), split.t) > 2)"
+                        " and cdiv(D, tile.d) * split.t * tile.t * tile.d <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
+                " estimate.part0 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part2, 1.0), 0.0))) /"
+                " rate.memory, estimate.part22, estimate.part29,"
+                " (estimate.part30 * (estimate.part32 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part28 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
+                " + max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part22 + estimate.part29 + estimate.part33)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
+                " (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part37 * estimate.part47 /"
+                " rate.clock, estimate.part51, (estimate.part52 *"
+                " ((0.0 + estimate.part31) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part47) + max(estimate.part52 * (0.0 + estimate.part31) - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part37 * estimate.part47 / rate.clock + estimate.part51 + estimate.part53)"
+                " if given.skip else 0.0)"
+            ),
+            terms=(
+                ("stride2.partial_sum", "D if split.t > 1 else 0"),
+                ("stride1.partial_sum", "1 if D > 1 else 0"),
+                ("launch.elements", "tile.t * tile.d"),
+                ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
+                ("estimate.part1", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2", "float(split.t * D * 4)"),
+                ("estimate.part3", "tiles(D, tile.d) * tiles(split.t, 1)"),
+                ("estimate.part4", "float(cdiv(cdiv(N, tile.t), split.t))"),
+                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part6", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part7", "1.0 * estimate.part5 * estimate.part6 * float(bytes_of(T))"),
+                (
+                    "estimate.part8",
+                    "gcd(16, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x, stride2.partial_sum)",
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
+                        " and stride1.partial_sum == 1 and D > 0 and D % 2 == 1 else estimate.part8"
+                        " if estimate.part8 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.dy, N) < 16"
+                        " else gcd(16, stride1.dy, N), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
+                        " min(min(estimate.part9 if gcd(16, stride2.dy, D) < 16"
+                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
+                    ),
+                ),
+                ("estimate.part11", "max(min(estimate.part10, tile.t * tile.d // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part12", "cdiv(tile.d, min(config.warps * gpu.warp_size, cdiv(tile.d, estimate.part11)))"),
+                ("estimate.part13", "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.d))"),
+                ("estimate.part14", "float(estimate.part12 * cdiv(tile.t, estimate.part13))"),
+                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0, N)"),
+                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part9 if estimate.part15 < 16"
+                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
+                        " min(min(estimate.part9 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+                        " if stride1.gate == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.x, N) < 16"
+                        " else gcd(16, stride1.x, N), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
+                        " min(min(estimate.part9 if gcd(16, stride2.x, D) < 16"
+                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part12))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part14 + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part14 if given.gate else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part14 + estimate.part14 + fitted.nest_registers * estimate.part14)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "(0.0 + estimate.part4 * (0.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
+                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part7 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
+                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part7 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x == 1 else 1.0),"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0)"
+                        " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part5 if stride1.partial_sum == 1 else 1.0) * 4.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19 - estimate.part20) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(N, tile.t), split.t), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part21 / rate.clock"),
+                ("estimate.part23", "cdiv(tile.d * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part24", "config.stages if estimate.part11 > 1 else 1"),
+                ("estimate.part25", "gcd(16, stride2.partial_sum, D) < 16"),
+                (
+                    "estimate.part26",
+                    (
+                        "min(min(estimate.part9 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, tile.d)"
+                    ),
+                ),
+                ("estimate.part27", "min(tile.t, cdiv(gpu.warp_size * estimate.part11, tile.d))"),
+                (
+                    "estimate.part28",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part4 *"
+                        " (fitted.nest_issue * float(cdiv(tile.t, estimate.part13) + estimate.part12 *"
+                        " cdiv(tile.t, estimate.part13) * (7 + (18 if given.gate else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13),"
+                        " estimate.part10)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part23) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+                        " if given.gate else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part12 * cdiv(tile.t, estimate.part13), estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, estimate.part23) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 1.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(tile.d, config.warps * gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
+                        " (0.0 + float(estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part30",
+                    (
+                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24 - 1) *"
+                        " (0.0 + estimate.part7 + (estimate.part7 if given.gate else 0.0) + estimate.part7), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part32",
+                    (
+                        "0.0 + estimate.part4 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + estimate.part31"
+                    ),
+                ),
+                ("estimate.part33", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "fit(D, min(4096 // next_power_of_2(split.t), config.merge))"),
+                ("estimate.part35", "fit(8, next_power_of_2(split.t) * estimate.part34 // 512)"),
+                ("estimate.part36", "float(min(D * split.t, split.t * D) * 4)"),
+                ("estimate.part37", "float(cdiv(tiles(D, estimate.part34), gpu.sms))"),
+                ("estimate.part38", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))"),
+                ("estimate.part39", "1.0 * estimate.part38 * float(max(split.t, 1)) * 4.0"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.t) < 16"
+                        " else gcd(16, stride1.partial_sum, split.t), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.t)),"
+                        " min(min(1 if estimate.part25 else gcd(16, stride2.partial_sum, D), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part34))"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(estimate.part40, next_power_of_2(split.t) * estimate.part34 //"
+                        " (estimate.part35 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
+                        " cdiv(estimate.part34, estimate.part41)))"
+                    ),
+                ),
+                (
+                    "estimate.part43",
+                    (
+                        "min(next_power_of_2(split.t), cdiv(estimate.part35 * gpu.warp_size * estimate.part41,"
+                        " estimate.part34))"
+                    ),
+                ),
+                ("estimate.part44", "estimate.part42 * cdiv(next_power_of_2(split.t), estimate.part43)"),
+                (
+                    "estimate.part45",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part44, estimate.part42))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.t, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
+                        " (float(max(split.t, 1)) if estimate.part38 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part38 if stride1.dskip == 1 else 1.0) * 4.0)) if given.skip else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part45 - estimate.part46) *"
+                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "min(min(1 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
+                        " else 1, estimate.part34)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    "min(next_power_of_2(split.t), cdiv(gpu.warp_size * estimate.part41, estimate.part34))",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part44 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part40)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part42, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
+                        " estimate.part41 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part42))) / 1.0 if given.skip else 0.0)) +"
+                        " (0.0 + float(estimate.part42) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part49)) +"
+                        " (fitted.nest_across_warps if estimate.part43 > estimate.part49 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "float(cdiv(tiles(D, estimate.part34), gpu.sms) * estimate.part35 * gpu.warp_size) *"
+                        " estimate.part50 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(estimate.part37 / max(min(min(min(rate.registers / estimate.part46, rate.threads) /"
+                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part53", "float(tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "D + S"),
+            ),
+            legal=(
+                "max(launch.elements, next_power_of_2(split.t)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.d <= next_power_of_2(D)",
+                "tile.t <= next_power_of_2(N)",
+                "min(64, next_power_of_2(D) * next_power_of_2(N)) <= launch.elements",
+                "split.t <= next_power_of_2(cdiv(N, tile.t))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("partial_sum", "f32", ("split.t", "D"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "selective_scan_backward_dskip_tokens_split_partials",
+                    programs="tiles(D, tile.d) * tiles(split.t, 1)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "x", "cu", "gate", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t, 1)",
+                        "D",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "split.t",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "tile.d",
+                        (
+                            "0 if stride1.dy == 1 and (not given.gate or stride1.gate == 1) and stride1.x == 1"
+                            " and stride1.partial_sum == 1 and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride2.dy, stride2.gate if given.gate"
+                            " else 0, stride2.x, stride2.partial_sum)"
+                            " if gcd(16, D, stride2.dy, stride2.gate if given.gate"
+                            " else 0, stride2.x, stride2.partial_sum) < 16 else 1"
+                        ),
+                        "divides(tile.d, D)",
+                        "tile.t",
+                        "cdiv(tile.d, 16)",
+                        "given.gate",
+                        "tiles(N, tile.t) == split.t",
+                        "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dskip_tokens_split_merge",
+                    programs=(
+                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.t), config.merge))) if given.skip else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.t) * fit(D, min(4096 // next_power_of_2(split.t), config.merge))"
+                        " // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("dskip", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "split.t",
+                        "dtype(call.int)",
+                        "fit(D, min(4096 // next_power_of_2(split.t), config.merge))",
+                        "divides(fit(D, min(4096 // next_power_of_2(split.t), config.merge)), D)",
+                        "next_power_of_2(split.t)",
+                        "config.overlap",
+                        "given.skip",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="split",
-            digest="92ff2b51b533",
-            preferred="cdiv(D, 256) < 4 * gpu.sms and B > 128",
+            digest="aefa16585e46",
+            preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.b",
@@ -69,21 +531,21 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.d * tile.b))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * tile.b))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 //"
-                            " (tile.d * tile.b)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 // (tile.d * tile.b)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
                     ),
                 ),
                 runtime.Knob(
                     "split.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(D, tile.d), 1))",
+                    "fit(cdiv(B, tile.b), max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(D, tile.d), 1)))",
+                        "fit(cdiv(B, tile.b), 4 * max(4 * gpu.sms // max(cdiv(D, tile.d), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -98,7 +560,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -145,14 +607,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
                 ("estimate.part1", "float(split.b * D * 4)"),
                 ("estimate.part2", "tiles(D, tile.d) * tiles(split.b, 1)"),
-                ("estimate.part3", "cdiv(cdiv(B, tile.b), split.b) * cdiv(cdiv(N, max(B, 1)), tile.t)"),
-                ("estimate.part4", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part5", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part6", "float(estimate.part5) / float(cdiv(estimate.part5, tile.t))"),
+                ("estimate.part3", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part4", "cdiv(cdiv(B, tile.b), split.b) * cdiv(estimate.part3, tile.t)"),
+                ("estimate.part5", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part6", "float(max(estimate.part3, 1)) / float(cdiv(max(estimate.part3, 1), tile.t))"),
                 (
                     "estimate.part7",
                     (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part4 * estimate.part6 *"
+                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part5 * estimate.part6 *"
                         " float(bytes_of(T))"
                     ),
                 ),
@@ -224,22 +686,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part22",
                     (
-                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part7 *"
+                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part7 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.dy == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.dy) else 1.0)"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part7 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part4 *"
-                        " (estimate.part6 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
+                        " (max(max(1.0, estimate.part6 if stride2.gate == 1 else 1.0), estimate.part5 *"
+                        " (estimate.part6 if estimate.part5 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
                         " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part7 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6 if stride2.x == 1 else 1.0),"
-                        " estimate.part4 * (estimate.part6 if estimate.part4 >= float(stride2.x) else 1.0)"
+                        " estimate.part5 * (estimate.part6 if estimate.part5 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part4 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.partial_sum == 1"
+                        " (0.0 + 1.0 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part3, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4, cdiv(cdiv(B, tile.b), split.b), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part23", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part22 / rate.clock"),
@@ -265,7 +727,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
                         " (fitted.nest_issue * float(estimate.part15 * (7 + (18 if given.gate else 0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part18)) +"
@@ -307,7 +769,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "0.0 + float(estimate.part3) * (2.0 /"
+                        "0.0 + float(estimate.part4) * (2.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26 - 1)))) + estimate.part27 *"
                         " (0.0 / estimate.part34) + 1.0 * (0.0 / estimate.part34)"
                     ),
@@ -536,7 +998,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="d18257be0740",
+            digest="3faafa1855bb",
             preferred="next_power_of_2(B) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -562,13 +1024,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.d * next_power_of_2(B)))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * next_power_of_2(B)))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.d * next_power_of_2(B)), gpu.tile // 2"
-                            " // (tile.d * next_power_of_2(B))))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.d * next_power_of_2(B)), gpu.tile // 2 //"
+                            " (tile.d * next_power_of_2(B))))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.d * next_power_of_2(B))))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * next_power_of_2(B))))",
                     ),
                 ),
                 runtime.Knob(
@@ -582,7 +1045,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -593,7 +1056,7 @@ DESCRIPTION = runtime.Description(
                         " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
                         " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
                         " if next_power_of_2(B) >= 128 else next_power_of_2(B)) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B, 1)), tile.t) > 2)"
+                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t) > 2)"
                         " and cdiv(D, tile.d) * tile.t * tile.d *"
                         " cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
                         " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
@@ -607,192 +1070,192 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + (estimate.part0 if given.gate else 0.0) +"
                 " estimate.part0 + (0.0 + (float(D * 4) if given.skip else 0.0))) / rate.memory, estimate.part1 *"
-                " estimate.part22 / rate.clock, estimate.part29,"
-                " (estimate.part30 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13 * estimate.part14)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part28 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
-                " max(estimate.part30 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part32) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part22 / rate.clock + estimate.part29 + estimate.part32)"
+                " estimate.part21 / rate.clock, estimate.part28,"
+                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12 * estimate.part13)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21) +"
+                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part21 / rate.clock + estimate.part28 + estimate.part31)"
                 " if given.skip else 0.0)"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.d * next_power_of_2(B)"),
                 ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(D, tile.d), gpu.sms))"),
-                ("estimate.part2", "cdiv(cdiv(N, max(B, 1)), tile.t)"),
+                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
                 ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part4", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part5", "float(estimate.part4) / float(cdiv(estimate.part4, tile.t))"),
-                ("estimate.part6", "1.0 * float(max(B, 1)) * estimate.part3 * estimate.part5 * float(bytes_of(T))"),
-                ("estimate.part7", "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"),
-                ("estimate.part8", "max(estimate.part7 if estimate.part7 < 16 else 1, 1)"),
+                ("estimate.part4", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
+                ("estimate.part5", "1.0 * float(max(B, 1)) * estimate.part3 * estimate.part4 * float(bytes_of(T))"),
+                ("estimate.part6", "gcd(16, B, D, stride2.dy, stride2.gate if given.gate else 0, stride2.x)"),
+                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dy) < 16"
+                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dy, D) < 16"
+                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
+                    ),
+                ),
                 (
                     "estimate.part9",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy) < 16"
-                        " else gcd(16, stride1.dy), 16, 16 // bytes_of(T)) if stride2.dy == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dy, D) < 16"
-                        " else gcd(16, stride2.dy, D), 16, 16 // bytes_of(T)) if stride1.dy == 1 else 1, tile.d))"
+                        "max(min(estimate.part8, min(tile.t * tile.d * next_power_of_2(B), next_power_of_2(B)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part10",
                     (
-                        "max(min(estimate.part9, min(tile.t * tile.d * next_power_of_2(B), next_power_of_2(B)) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(B))))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(tile.d, min(tile.d, cdiv(config.warps * gpu.warp_size * estimate.part10,"
-                        " next_power_of_2(B))))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
                         "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
                         " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9))"),
+                (
+                    "estimate.part13",
+                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))",
+                ),
                 (
                     "estimate.part14",
-                    "min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.d * next_power_of_2(B)))",
-                ),
-                (
-                    "estimate.part15",
                     (
-                        "cdiv(cdiv(max(B, 1), estimate.part12) * estimate.part12, estimate.part13) * estimate.part11 *"
-                        " cdiv(tile.t, estimate.part14)"
+                        "cdiv(cdiv(max(B, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part10 *"
+                        " cdiv(tile.t, estimate.part13)"
                     ),
                 ),
-                ("estimate.part16", "gcd(16, stride1.gate if given.gate else 0)"),
-                ("estimate.part17", "gcd(16, stride2.gate if given.gate else 0, D)"),
+                ("estimate.part15", "gcd(16, stride1.gate if given.gate else 0)"),
+                ("estimate.part16", "gcd(16, stride2.gate if given.gate else 0, D)"),
+                (
+                    "estimate.part17",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part15 < 16"
+                        " else estimate.part15, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
+                        " min(min(estimate.part7 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+                        " if stride1.gate == 1 else 1, tile.d))"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "max(min(min(estimate.part8 if estimate.part16 < 16"
-                        " else estimate.part16, 16, 16 // bytes_of(T)) if stride2.gate == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
-                        " if stride1.gate == 1 else 1, tile.d))"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.x) < 16"
+                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
+                        " min(min(estimate.part7 if gcd(16, stride2.x, D) < 16"
+                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x) < 16"
-                        " else gcd(16, stride1.x), 16, 16 // bytes_of(T)) if stride2.x == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if gcd(16, stride2.x, D) < 16"
-                        " else gcd(16, stride2.x, D), 16, 16 // bytes_of(T)) if stride1.x == 1 else 1, tile.d))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part10)) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + ((float(bytes_of(T)) / 4.0 if estimate.part17 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) if given.gate else 0.0) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + float(estimate.part14) + fitted.nest_registers *"
+                        " float(estimate.part14))"
                     ),
                 ),
                 (
                     "estimate.part20",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part11)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + ((float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15) if given.gate else 0.0) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15) + float(estimate.part15) + fitted.nest_registers *"
-                        " float(estimate.part15))"
-                    ),
+                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part21",
-                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part22",
                     (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.dy) else 1.0)"
-                        " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part5 if estimate.part3 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
-                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.x) else 1.0)"
+                        "(0.0 + float(cdiv(estimate.part2, tile.t)) *"
+                        " (0.0 + estimate.part5 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part4 if stride2.dy == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.dy) else 1.0) if stride1.dy == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part5 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part4 if stride2.gate == 1 else 1.0), estimate.part3 *"
+                        " (estimate.part4 if estimate.part3 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
+                        " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part5 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.x == 1 else 1.0),"
+                        " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
                         " (0.0 + (1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
                         " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part2, tile.t), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part23", "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)"),
-                ("estimate.part24", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
-                ("estimate.part25", "config.stages if estimate.part10 > 1 else 1"),
+                ("estimate.part22", "cdiv(next_power_of_2(B) * tile.d * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part24", "config.stages if estimate.part9 > 1 else 1"),
+                (
+                    "estimate.part25",
+                    (
+                        "min(min(estimate.part7 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
+                        " else 1, tile.d)"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "min(min(estimate.part8 if gcd(16, D) < 16 else gcd(16, D), 16, 4) if stride1.dskip == 1"
-                        " else 1, tile.d)"
+                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part9)) *"
+                        " min(tile.t, cdiv(gpu.warp_size * estimate.part9, tile.d * next_power_of_2(B)))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10)) *"
-                        " min(tile.t, cdiv(gpu.warp_size * estimate.part10, tile.d * next_power_of_2(B)))"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2, tile.t)) *"
+                        " (fitted.nest_issue * float(estimate.part14 *"
+                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, estimate.part22) == 0 else estimate.part23)) / 1.0"
+                        " if given.gate else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part14, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, estimate.part22) == 0 else estimate.part23)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0"
+                        " if given.skip else 0.0)) + (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
+                        " (fitted.nest_across_warps if estimate.part12 * estimate.part13 > estimate.part26 else 0.0))"
+                        " * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
-                        " (fitted.nest_issue * float(estimate.part15 *"
-                        " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, estimate.part23) == 0 else estimate.part24)) / 1.0"
-                        " if given.gate else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, estimate.part23) == 0 else estimate.part24)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part25 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.d, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0"
-                        " if given.skip else 0.0)) + (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part13 * estimate.part14 > estimate.part27 else 0.0))"
-                        " * 1.0) + 0.0))"
+                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "float(cdiv(tiles(D, tile.d), gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24 - 1) *"
+                        " (0.0 + estimate.part5 + (estimate.part5 if given.gate else 0.0) + estimate.part5), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part25 - 1) *"
-                        " (0.0 + estimate.part6 + (estimate.part6 if given.gate else 0.0) + estimate.part6), 0.0),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + float(estimate.part2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25 - 1)))) + 1.0 *"
+                        "0.0 + float(cdiv(estimate.part2, tile.t)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part32", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part31", "float(tiles(D, tile.d)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -895,7 +1358,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="070c6e80d6a8",
+            digest="4638dff84ea0",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -932,13 +1395,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.d * tile.b))",
+                    "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.d * tile.b))",
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 //"
-                            " (tile.d * tile.b)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.d * tile.b), gpu.tile // 2 // (tile.d * tile.b)))"
                         ),
-                        "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 4 * (2 * gpu.tile // (tile.d * tile.b)))",
                     ),
                 ),
                 runtime.Knob(
@@ -952,7 +1415,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -982,14 +1445,14 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.t * tile.d * tile.b"),
                 ("estimate.part0", "float(min(D * N, N * D) * bytes_of(T))"),
                 ("estimate.part1", "float(cdiv(tiles(D, tile.d), gpu.sms))"),
-                ("estimate.part2", "cdiv(B, tile.b) * cdiv(cdiv(N, max(B, 1)), tile.t)"),
-                ("estimate.part3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part4", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part5", "float(estimate.part4) / float(cdiv(estimate.part4, tile.t))"),
+                ("estimate.part2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3", "cdiv(B, tile.b) * cdiv(estimate.part2, tile.t)"),
+                ("estimate.part4", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part5", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.t))"),
                 (
                     "estimate.part6",
                     (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part3 * estimate.part5 *"
+                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))) * estimate.part4 * estimate.part5 *"
                         " float(bytes_of(T))"
                     ),
                 ),
@@ -1060,22 +1523,22 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part21",
                     (
-                        "(0.0 + float(estimate.part2) * (0.0 + estimate.part6 *"
+                        "(0.0 + float(estimate.part3) * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dy == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.dy) else 1.0)"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.dy) else 1.0)"
                         " if stride1.dy == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
                         " (estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part3 *"
-                        " (estimate.part5 if estimate.part3 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
+                        " (max(max(1.0, estimate.part5 if stride2.gate == 1 else 1.0), estimate.part4 *"
+                        " (estimate.part5 if estimate.part4 >= float(stride2.gate) else 1.0) if stride1.gate == 1"
                         " else 1.0) * float(bytes_of(T)))) if given.gate else 0.0) * 1.0 / 1.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.x == 1 else 1.0),"
-                        " estimate.part3 * (estimate.part5 if estimate.part3 >= float(stride2.x) else 1.0)"
+                        " estimate.part4 * (estimate.part5 if estimate.part4 >= float(stride2.x) else 1.0)"
                         " if stride1.x == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dskip == 1 else 1.0) *"
+                        " (0.0 + (1.0 * estimate.part4 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dskip == 1 else 1.0) *"
                         " 4.0)) if given.skip else 0.0)) + fitted.nest_spill_bytes *"
                         " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part2, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part3, cdiv(B, tile.b), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part22", "cdiv(tile.b * tile.d * tile.t, config.warps * gpu.warp_size)"),
@@ -1098,7 +1561,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2) *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part3) *"
                         " (fitted.nest_issue * float(estimate.part14 *"
                         " ((4 if given.skip else 0) + (18 if given.skip and given.gate else 0) + 3)) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
@@ -1141,7 +1604,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "0.0 + float(estimate.part2) * (2.0 /"
+                        "0.0 + float(estimate.part3) * (2.0 /"
                         " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + float(cdiv(B, tile.b))"
                         " * estimate.part30 + 1.0 * estimate.part30"
                     ),

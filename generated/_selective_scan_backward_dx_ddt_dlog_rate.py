@@ -3,10 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._selective_scan_backward_dx_ddt_dlog_rate_launches import DESCRIPTION
 
@@ -132,7 +135,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.where(t_mask, decay, 1.0)
         decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
@@ -250,9 +253,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -268,9 +271,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
             + (
                 t - cu
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -282,7 +285,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.where(t_mask, decay, 1.0)
 
         # let t2 = delta * x[t, d]
@@ -303,9 +306,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -319,9 +322,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -371,9 +374,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -396,7 +399,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
-        decay = tl.exp(-delta * tl.exp(log_rate))
+        decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
         # let t2 = delta * x[t, d]
         t2 = delta * x
@@ -406,9 +409,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -423,9 +426,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -438,9 +441,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -450,6 +453,223 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
         s_checkpoints_mask = d_mask & n_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
         tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
         s = s_next
+
+
+@gluon.jit(do_not_specialize=["N", "B"])
+def selective_scan_backward_dx_ddt_dlog_rate_s_loop_hopper(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
+    x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2,
+    d_tiles, D, S, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr,
+    BLOCK_T: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    s_checkpoints."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_N, 1, LANES, WARPS)
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = d < D
+    n = hopper.lanes(BLOCK_N, 1, LAYOUT, INT)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(first_ptr + b * first_stride_0 + d * first_stride_1 + n * first_stride_2, d_mask & n_mask)
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_D, BLOCK_N), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = d_2 < D
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    dt_ahead = tl.load(dt_ptr + t_3 * dt_stride_0 + d_2 * dt_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    x_ahead = tl.load(x_ptr + t_3 * x_stride_0 + d_2 * x_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    N_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_N, WARPS)
+    n_2 = hopper.lanes(BLOCK_N, 1, N_LAYOUT, INT)
+    n_mask_2 = ((n_2 < S) | EVEN_N | (n_2 < FULL_N)) & (n_2 < USED_N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    k_ahead = tl.load(k_ptr + t_3 * k_stride_0 + n_2 * k_stride_1, t_mask_2 & n_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let decay = exp(-delta * exp(log_rate[d, n]))
+    log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    s_checkpoints_offset = d * s_checkpoints_stride_1
+    s_checkpoints_offset_2 = n * s_checkpoints_stride_2
+    for chunk in range(0, tiles):
+        dt = dt_ahead.to(tl.float32)
+
+        # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
+        delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
+        vector_steps = hopper.share_steps(-delta, BLOCK_T)
+        x = x_ahead.to(tl.float32)
+
+        # let t2 = delta * x[t, d]
+        t2_2 = delta * x
+        t2_steps = hopper.share_steps(t2_2, BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        dt_ahead = tl.load(dt_ptr + t_2 * dt_stride_0 + d_2 * dt_stride_1, t_mask & d_mask_2, other=0.0)
+        x_ahead = tl.load(x_ptr + t_2 * x_stride_0 + d_2 * x_stride_1, t_mask & d_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        k_ahead = tl.load(k_ptr + t_2 * k_stride_0 + n_2 * k_stride_1, t_mask & n_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                t2 = hopper.load_step(t2_steps, at, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+                s_next = decay * s + t2 * k
+                t = tl.cast(first + at, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + s_checkpoints_offset
+                    + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & n_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                k = hopper.load_step(k_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                t2 = hopper.load_step(t2_steps, step, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+                s_next = decay * s + t2 * k
+                t = tl.cast(first + step, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + s_checkpoints_offset
+                    + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = d_mask & n_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -534,9 +754,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
     chunk_length = (
         tl.cast(1, INT)
         << tl.where(
-            N >> 11 >= B + 1 - 1, 6,
+            (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
             tl.where(
-                N >> 9 >= B + 1 - 1, 5,
+                (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                 tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
             )
         )
@@ -548,9 +768,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -560,6 +780,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
     log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
 
     # dx[t, d] = t4 * delta + (dmixed * skip[d] ?? 0.0)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
     s_chunk_offset = d * s_chunk_stride_2
     s_chunk_offset_2 = n * s_chunk_stride_3
     skip = tl.load(skip_ptr + d * skip_stride_0, d_mask) if HAS_SKIP else 0.0
@@ -570,9 +791,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
         s_checkpoints_index = (
             first - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -587,9 +808,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -617,7 +838,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
             delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
             # let decay = exp(-delta * exp(log_rate[d, n]))
-            decay = tl.exp(-delta * tl.exp(log_rate))
+            decay = tl.exp2(-delta * log_rate_term)
 
             # let t2 = delta * x[t, d]
             t2 = delta * x
@@ -629,9 +850,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -649,9 +870,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -678,9 +899,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -697,9 +918,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -721,7 +942,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
             delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
             # let decay = exp(-delta * exp(log_rate[d, n]))
-            decay = tl.exp(-delta * tl.exp(log_rate))
+            decay = tl.exp2(-delta * log_rate_term)
 
             # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
             ds_next = t3 * decay
@@ -824,8 +1045,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr,
+    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dlog_rate."""
@@ -839,14 +1060,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
-        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
-        mask = b_mask & (pid_d == 0) & (pid_n == 0)
-        kl.prefetch(cu_next_ptrs, mask)
-        cu_ptrs = cu_ptr + b * cu_stride_0
-        kl.prefetch(cu_ptrs, mask)
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        if want_dlog_rate:
+            cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+            mask = b_mask & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_next_ptrs, mask)
+        if want_dlog_rate:
+            cu_ptrs = cu_ptr + b * cu_stride_0
+            mask = b_mask & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptrs, mask)
+        if want_dlog_rate:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+            log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -884,8 +1109,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -896,14 +1121,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
     n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        if want_dlog_rate:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+            log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
         b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask_2 = b_2 < B
-        mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
-        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
-        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
@@ -936,6 +1165,146 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
         dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "split_b", "N"])
+def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials(
+    cu_ptr, total_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
+    cu_stride_0,
+    total_last_stride_0, total_last_stride_1, total_last_stride_2,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    partial_sum_stride_0,
+    D, S, B, split_b, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them, with adjacent dimensions taken as one.
+    Writes partial_sum, partial_sum_2."""
+    b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, b_mask_2)
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else B
+    b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
+    total_acc_2 = tl.zeros((BLOCK_B, 1, 1), INT)
+    for b_start_2 in tl.range(b_first, b_end, b_step, num_stages=STAGES):
+        b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask = b < B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+        d_mask = d < D
+        for n_start in tl.range(0, kl.multiple_of(S, ALIGN), BLOCK_N, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+            n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
+            total_acc = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
+            for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
+                b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+                b_mask = b < B
+                total_last_ptrs = (
+                    total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
+                    + n * total_last_stride_2
+                )
+                total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
+
+                # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B,
+                # t in cu[b]..cu[b + 1]: 1) > 0 else 0.0
+                total_acc = tl.where(b_mask, total_acc + total_last, total_acc)
+            total = tl.sum(total_acc, 0, keep_dims=True)
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0 + d * partial_sum_2_stride_1, ALIGN)
+                + n * partial_sum_2_stride_2
+            )
+            tl.store(partial_sum_2_ptrs, total, d_mask & n_mask)
+    partial_sum_ptrs = partial_sum_ptr + b_part * partial_sum_stride_0
+    tl.store(tl.broadcast_to(partial_sum_ptrs, (1, 1, 1)), total_2.to(INT))
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat(
+    cu_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr,
+    cu_stride_0, dk_stride_0, dk_stride_1, dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1,
+    readout_2_stride_0, readout_2_stride_1,
+    B, N,
+    INT: tl.constexpr, BLOCK_T_N: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, S: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_T_N: tl.constexpr, PEEL: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them, with adjacent dimensions taken as one.
+    Writes dk, dq."""
+    pid_t_n = tl.program_id(0).to(INT)
+    t_n = pid_t_n * BLOCK_T_N + tl.arange(0, BLOCK_T_N).to(INT)
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_n == 0)
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    t_n_test = (t_n < kl.multiple_of(N * S, ALIGN)) | EVEN_T_N
+    t_n_lanes = tl.arange(0, BLOCK_T_N).to(INT)
+    _, t_n_tile = kl.peel(t_n_test, pid_t_n * BLOCK_T_N, t_n_lanes, 0, kl.multiple_of(N * S, ALIGN), PEEL)
+    readout = kl.load_row(readout_ptr + t_n * readout_stride_1, True, t_n_tile, "")
+    readout_2 = kl.load_row(readout_2_ptr + t_n * readout_2_stride_1, True, t_n_tile, "")
+    if HAS_DK:
+        # dk[t, n] = sum(d: t3 * t2)
+        dk_out = tl.where(t_n // S < cu, readout, 0.0).to(T)
+        kl.store_row(dk_ptr + t_n * dk_stride_1, dk_out, True, t_n_tile, EVICT_STORES)
+    if HAS_DQ:
+        # dq[t, n] = sum(d: dmixed * s[b, t, d, n])
+        dq_out = tl.where(t_n // S < cu, readout_2, 0.0).to(T)
+        kl.store_row(dq_ptr + t_n * dq_stride_1, dq_out, True, t_n_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["split_b"])
+def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge(
+    log_rate_ptr, dlog_rate_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    log_rate_stride_0, log_rate_stride_1, dlog_rate_stride_0, dlog_rate_stride_1, partial_sum_stride_0,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    n_tiles, D, S, split_b,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_B_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+):
+    """Merges the partial results. Writes dlog_rate."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // n_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+    d_mask = d < D
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < S) | EVEN_N
+    b_parts = tl.arange(0, BLOCK_B_PARTS).to(INT)[:, None, None]
+    b_parts_mask = b_parts < split_b
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + b_parts * partial_sum_stride_0
+    partial_sum = tl.load(partial_sum_ptrs, b_parts_mask, other=0).to(INT)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + b_parts * partial_sum_2_stride_0 + d * partial_sum_2_stride_1 + n * partial_sum_2_stride_2
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, b_parts_mask & d_mask & n_mask)
+
+    # let decay = exp(-delta * exp(log_rate[d, n]))
+    log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
+
+    # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total = kl.reduce_to_scalar(tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0), 0, tl.sum)
+    total_2 = tl.sum(tl.where(b_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate_ptrs = dlog_rate_ptr + d * dlog_rate_stride_0 + n * dlog_rate_stride_1
+        tl.store(dlog_rate_ptrs, tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0), d_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -993,68 +1362,59 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row(
         kl.store_row(dq_ptrs, dq_out, t_mask, n_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "split_b", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_split_partials(
-    cu_ptr, total_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
-    cu_stride_0,
-    total_last_stride_0, total_last_stride_1, total_last_stride_2,
-    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
-    partial_sum_stride_0,
-    D, S, B, split_b, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+@triton.jit(do_not_specialize=["N", "B"])
+def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split(
+    cu_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr,
+    cu_stride_0, dk_stride_0, dk_stride_1, dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1,
+    readout_2_stride_0, readout_2_stride_1,
+    n_tiles, S, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, PEEL: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
-    b_part = tl.program_id(0).to(INT)
+    """Programs share out the rows of all segments, and split the sums over them. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // n_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = t < N
+    pid_n = pid % n_tiles
     if OVERLAP == "prefetch":
-        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
-        b_mask_2 = b_2 < B
-        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2)
-        kl.prefetch(cu_ptr + b_2 * cu_stride_0, b_mask_2)
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_n == 0))
     kl.pdl_wait(OVERLAP)
-    b_first = b_part * BLOCK_B
-    b_end = b_first + BLOCK_B if ONE_B_TILE else B
-    b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
-    total_acc_2 = tl.zeros((BLOCK_B, 1, 1), INT)
-    for b_start_2 in tl.range(b_first, b_end, b_step, num_stages=STAGES):
-        b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
-        b_mask = b < B
-
-        # for b < B, t in cu[b]..cu[b + 1]:
-        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
-    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
-    for d_start in range(0, D, BLOCK_D):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-        d_mask = d < D
-        for n_start in range(0, kl.multiple_of(S, ALIGN), BLOCK_N):
-            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-            n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
-            total_acc = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
-            for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
-                b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
-                b_mask = b < B
-                total_last_ptrs = (
-                    total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
-                    + n * total_last_stride_2
-                )
-                total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
-
-                # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B,
-                # t in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-                total_acc = tl.where(b_mask, total_acc + total_last, total_acc)
-            total = tl.sum(total_acc, 0, keep_dims=True)
-            partial_sum_2_ptrs = (
-                partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0 + d * partial_sum_2_stride_1, ALIGN)
-                + n * partial_sum_2_stride_2
-            )
-            tl.store(partial_sum_2_ptrs, total, d_mask & n_mask)
-    partial_sum_ptrs = partial_sum_ptr + b_part * partial_sum_stride_0
-    tl.store(tl.broadcast_to(partial_sum_ptrs, (1, 1, 1)), total_2.to(INT))
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    n_shift = t * readout_stride_0
+    n_lanes = tl.arange(0, BLOCK_N).to(INT)[None, :]
+    readout_ptrs = (
+        readout_ptr + (kl.multiple_of(n_shift, ROW_ALIGN) + pid_n * BLOCK_N * readout_stride_1)
+        + n_lanes * readout_stride_1
+    )
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_test = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
+    n_shift = n_shift % PEEL
+    _, n_tile = kl.peel(n_test, pid_n * BLOCK_N, n_lanes, n_shift, kl.multiple_of(S, ALIGN), PEEL)
+    readout = kl.load_row(readout_ptrs, t_mask & (t < cu), n_tile, "")
+    readout_2_ptrs = (
+        readout_2_ptr + (kl.multiple_of(t * readout_2_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * readout_2_stride_1)
+        + n_lanes * readout_2_stride_1
+    )
+    readout_2 = kl.load_row(readout_2_ptrs, t_mask & (t < cu), n_tile, "")
+    if HAS_DK:
+        # dk[t, n] = sum(d: t3 * t2)
+        dk_ptrs = (
+            dk_ptr + (kl.multiple_of(t * dk_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dk_stride_1)
+            + n_lanes * dk_stride_1
+        )
+        dk_out = tl.where(t < cu, readout, 0.0).to(T)
+        kl.store_row(dk_ptrs, dk_out, t_mask, n_tile, EVICT_STORES)
+    if HAS_DQ:
+        # dq[t, n] = sum(d: dmixed * s[b, t, d, n])
+        dq_ptrs = (
+            dq_ptr + (kl.multiple_of(t * dq_stride_0, ROW_ALIGN) + pid_n * BLOCK_N * dq_stride_1)
+            + n_lanes * dq_stride_1
+        )
+        dq_out = tl.where(t < cu, readout_2, 0.0).to(T)
+        kl.store_row(dq_ptrs, dq_out, t_mask, n_tile, EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
@@ -1119,47 +1479,6 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_split(
             tl.store(dq_ptrs, tl.where(b < B, readout_2, 0.0).to(T), t_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["split_b"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_split_merge(
-    log_rate_ptr, dlog_rate_ptr, partial_sum_ptr, partial_sum_2_ptr,
-    log_rate_stride_0, log_rate_stride_1, dlog_rate_stride_0, dlog_rate_stride_1, partial_sum_stride_0,
-    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
-    n_tiles, D, S, split_b,
-    INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_B_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-):
-    """Merges the partial results. Writes dlog_rate."""
-    pid = tl.program_id(0).to(INT)
-    pid_d = pid // n_tiles
-    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-    d_mask = d < D
-    pid_n = pid % n_tiles
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = (n < S) | EVEN_N
-    b_parts = tl.arange(0, BLOCK_B_PARTS).to(INT)[:, None, None]
-    b_parts_mask = b_parts < split_b
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + b_parts * partial_sum_stride_0
-    partial_sum = tl.load(partial_sum_ptrs, b_parts_mask, other=0).to(INT)
-    partial_sum_2_ptrs = (
-        partial_sum_2_ptr + b_parts * partial_sum_2_stride_0 + d * partial_sum_2_stride_1 + n * partial_sum_2_stride_2
-    )
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, b_parts_mask & d_mask & n_mask)
-
-    # let decay = exp(-delta * exp(log_rate[d, n]))
-    log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
-
-    # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    total = kl.reduce_to_scalar(tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0), 0, tl.sum)
-    total_2 = tl.sum(tl.where(b_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
-    if HAS_DLOG_RATE:
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate_ptrs = dlog_rate_ptr + d * dlog_rate_stride_0 + n * dlog_rate_stride_1
-        tl.store(dlog_rate_ptrs, tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0), d_mask & n_mask)
-
-
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, dk_ptr, dq_ptr, total_last_ptr, readout_ptr, readout_2_ptr,
@@ -1170,9 +1489,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     S, D, B, N,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_B: tl.constexpr,
     EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_B_2: tl.constexpr, EVEN_B_2: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    BLOCK_B_2: tl.constexpr, EVEN_B_2: tl.constexpr, OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr,
+    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dk, dq, dlog_rate."""
     pid_n = tl.program_id(0).to(INT)
@@ -1185,14 +1504,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     b_2 = tl.arange(0, BLOCK_B_2).to(INT)[:, None, None]
     b_mask_2 = (b_2 < B) | EVEN_B_2
     if OVERLAP == "prefetch":
-        cu_next_ptrs = cu_ptr + (b_2 + 1) * cu_stride_0
-        mask = b_mask_2 & (pid_n == 0)
-        kl.prefetch(cu_next_ptrs, mask)
-        cu_ptrs = cu_ptr + b_2 * cu_stride_0
-        kl.prefetch(cu_ptrs, mask)
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, (n_sector < kl.multiple_of(S, ALIGN)) & d_mask)
+        if want_dlog_rate:
+            cu_next_ptrs = cu_ptr + (b_2 + 1) * cu_stride_0
+            mask = b_mask_2 & (pid_n == 0)
+            kl.prefetch(cu_next_ptrs, mask)
+        if want_dlog_rate:
+            cu_ptrs = cu_ptr + b_2 * cu_stride_0
+            mask = b_mask_2 & (pid_n == 0)
+            kl.prefetch(cu_ptrs, mask)
+        if want_dlog_rate:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
+            log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, (n_sector < kl.multiple_of(S, ALIGN)) & d_mask)
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -1221,28 +1544,23 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
     t_hi = tl.where(b < B, cu_next, N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, t_hi, b_mask, INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < t_hi) & (t >= cu)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < t_hi
         readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + n * readout_stride_1
-        readout_ptrs = tl.broadcast_to(readout_ptrs, (BLOCK_T, BLOCK_N, BLOCK_B))
         readout = tl.load(readout_ptrs, t_mask & n_mask & b_mask)
         readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + n * readout_2_stride_1
-        readout_2_ptrs = tl.broadcast_to(readout_2_ptrs, (BLOCK_T, BLOCK_N, BLOCK_B))
         readout_2 = tl.load(readout_2_ptrs, t_mask & n_mask & b_mask)
         if HAS_DK:
             # dk[t, n] = sum(d: t3 * t2)
             dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0, ALIGN) + n * dk_stride_1
-            dk_ptrs = tl.broadcast_to(dk_ptrs, (BLOCK_T, BLOCK_N, BLOCK_B))
             tl.store(
                 dk_ptrs, tl.where(b < B, readout, 0.0).to(T), t_mask & n_mask & b_mask, eviction_policy=EVICT_STORES
             )
         if HAS_DQ:
             # dq[t, n] = sum(d: dmixed * s[b, t, d, n])
             dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0, ALIGN) + n * dq_stride_1
-            dq_ptrs = tl.broadcast_to(dq_ptrs, (BLOCK_T, BLOCK_N, BLOCK_B))
             tl.store(
                 dq_ptrs, tl.where(b < B, readout_2, 0.0).to(T), t_mask & n_mask & b_mask, eviction_policy=EVICT_STORES
             )
@@ -1252,6 +1570,495 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
         dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptrs, dlog_rate, n_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def selective_scan_backward_dx_ddt_dlog_rate_dk_looped(
+    log_rate_ptr, cu_ptr, dlog_rate_ptr, dk_ptr, dq_ptr, readout_ptr, readout_2_ptr, total_last_ptr,
+    log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1, dk_stride_0, dk_stride_1,
+    dq_stride_0, dq_stride_1, readout_stride_0, readout_stride_1, readout_2_stride_0, readout_2_stride_1,
+    total_last_stride_0, total_last_stride_1, total_last_stride_2,
+    S, D, B, N,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_B: tl.constexpr, want_dlog_rate: tl.constexpr, STAGES: tl.constexpr, EVEN_B: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dk, dq, dlog_rate."""
+    pid_n = tl.program_id(0).to(INT)
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
+    n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
+    if OVERLAP == "prefetch":
+        b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_n == 0)
+            kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_n == 0)
+            kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_B, 1, 1), INT)
+    for b_start_2 in tl.range(0, B, BLOCK_B, num_stages=STAGES):
+        b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask = b < B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
+    for b_start_2 in range(0, kl.multiple_of(B + 1, ALIGN), BLOCK_B):
+        b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + n * readout_stride_1
+            readout = tl.load(readout_ptrs, t_mask & n_mask & b_mask)
+            readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + n * readout_2_stride_1
+            readout_2 = tl.load(readout_2_ptrs, t_mask & n_mask & b_mask)
+            if HAS_DK:
+                # dk[t, n] = sum(d: t3 * t2)
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0, ALIGN) + n * dk_stride_1
+                tl.store(
+                    dk_ptrs, tl.where(b < B, readout, 0.0).to(T), t_mask & n_mask & b_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, n] = sum(d: dmixed * s[b, t, d, n])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0, ALIGN) + n * dq_stride_1
+                tl.store(
+                    dq_ptrs, tl.where(b < B, readout_2, 0.0).to(T), t_mask & n_mask & b_mask,
+                    eviction_policy=EVICT_STORES
+                )
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_mask = d < D
+
+        # let decay = exp(-delta * exp(log_rate[d, n]))
+        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
+        log_rate = tl.load(log_rate_ptrs, n_mask & d_mask, eviction_policy=EVICT)
+        total_acc = tl.zeros((BLOCK_B, BLOCK_N, BLOCK_D), tl.float32)
+        for b_start in tl.range(0, B, BLOCK_B, num_stages=STAGES):
+            b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+            b_mask = b < B
+            total_last_ptrs = (
+                total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
+                + n * total_last_stride_2
+            )
+            total_last = tl.load(total_last_ptrs, b_mask & n_mask & d_mask)
+
+            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
+            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc = tl.where(b_mask, total_acc + total_last, total_acc)
+        total = tl.sum(total_acc, 0, keep_dims=True)
+        if HAS_DLOG_RATE:
+            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
+            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
+            dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+            tl.store(dlog_rate_ptrs, dlog_rate, n_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@gluon.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop_hopper(
+    dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, dx_ptr, ddt_ptr,
+    dgate_ptr, dfirst_ptr, s_checkpoints_ptr, readout_ptr, readout_2_ptr, total_last_ptr,
+    dy_stride_0, dy_stride_1,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2,
+    x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
+    q_stride_0, q_stride_1, cu_stride_0, skip_stride_0, gate_stride_0, gate_stride_1, dx_stride_0, dx_stride_1,
+    ddt_stride_0, ddt_stride_1, dgate_stride_0, dgate_stride_1,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2,
+    readout_stride_0, readout_stride_1, readout_2_stride_0, readout_2_stride_1,
+    total_last_stride_0, total_last_stride_1, total_last_stride_2,
+    d_tiles, D, S, checkers, points, N, B,
+    BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr,
+    HAS_DX: tl.constexpr, T: tl.constexpr, HAS_DDT: tl.constexpr, HAS_DGATE: tl.constexpr, HAS_DLAST: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_GATE: tl.constexpr, HAS_SKIP: tl.constexpr, UNROLLED: tl.constexpr,
+    HAS_DFIRST: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    dx, ddt, dgate, readout, readout_2, dfirst, total_last, s_chunk."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_D, BLOCK_N, 1, LANES, WARPS)
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.points_layout(WARPS)).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range,
+                "selective_scan_backward_dx_ddt_dlog_rate: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // d_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 0, LAYOUT, INT)
+    d_mask = d < D
+    n = hopper.lanes(BLOCK_N, 1, LAYOUT, INT)
+    n_mask = ((n < S) | EVEN_N | (n < FULL_N)) & (n < USED_N)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DX:
+                # dx[t, d] = t4 * delta + (dmixed * skip[d] ?? 0.0)
+                tl.store(dx_ptr + row * dx_stride_0 + d * dx_stride_1, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DDT:
+                # ddt[t, d] = ddelta if dt[t, d] > 20.0 else ddelta / (1.0 + exp(dt[t, d])) * exp(dt[t, d])
+                ddt_ptrs = ddt_ptr + row * ddt_stride_0 + d * ddt_stride_1
+                tl.store(ddt_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DGATE:
+                # dgate[t, d] = dy[t, d] * mixed * sigmoid(gate[t, d]) * (1.0 + gate[t, d] * (1.0 - sigmoid(gate[t,
+                # d])))
+                dgate_ptrs = dgate_ptr + row * dgate_stride_0 + d * dgate_stride_1
+                tl.store(dgate_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+        return
+
+    # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(dlast_ptr + b * dlast_stride_0 + d * dlast_stride_1 + n * dlast_stride_2, d_mask & n_mask)
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = hopper.spread(dlast_float32, (BLOCK_D, BLOCK_N), LAYOUT)
+    total_3 = hopper.spread(tl.cast(0.0, tl.float32), (BLOCK_D, BLOCK_N), LAYOUT)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = pid_d * BLOCK_D + hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = d_2 < D
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    tiles_term_2 = tl.maximum(tiles - 1, 0) * BLOCK_T
+    steps_2 = tiles_term_2 + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    dy_ahead = tl.load(dy_ptr + t_3 * dy_stride_0 + d_2 * dy_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    if HAS_GATE:
+        gate_ahead = tl.load(gate_ptr + t_3 * gate_stride_0 + d_2 * gate_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    else:
+        gate_ahead = tl.cast(0.0, T)
+    dt_ahead = tl.load(dt_ptr + t_3 * dt_stride_0 + d_2 * dt_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    x_ahead = tl.load(x_ptr + t_3 * x_stride_0 + d_2 * x_stride_1, t_mask_2 & d_mask_2, other=0.0)
+    N_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_N, WARPS)
+    n_2 = hopper.lanes(BLOCK_N, 1, N_LAYOUT, INT)
+    n_mask_2 = ((n_2 < S) | EVEN_N | (n_2 < FULL_N)) & (n_2 < USED_N)
+    steps_2 = tiles_term_2 + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    q_ahead = tl.load(q_ptr + t_3 * q_stride_0 + n_2 * q_stride_1, t_mask_2 & n_mask_2, other=0.0)
+    k_ahead = tl.load(k_ptr + t_3 * k_stride_0 + n_2 * k_stride_1, t_mask_2 & n_mask_2, other=0.0)
+
+    # dx[t, d] = t4 * delta + (dmixed * skip[d] ?? 0.0)
+    skip = tl.load(skip_ptr + d_2 * skip_stride_0, d_mask_2) if HAS_SKIP else 0.0
+
+    # let decay = exp(-delta * exp(log_rate[d, n]))
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
+    readout_offset = n * readout_stride_1
+    readout_2_offset = n * readout_2_stride_1
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        dy_2 = dy_ahead.to(tl.float32)
+        dy_steps = hopper.share_steps(dy_2, BLOCK_T)
+        gate = gate_ahead.to(tl.float32)
+        gate_fast_sigmoid = kl.fast_sigmoid(gate)
+        vector_steps = hopper.share_steps(gate_fast_sigmoid, BLOCK_T)
+
+        # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
+        dmixed_2 = dy_2 * (gate * gate_fast_sigmoid) if HAS_GATE else dy_2
+        dmixed_steps = hopper.share_steps(dmixed_2, BLOCK_T)
+        dt_2 = dt_ahead.to(tl.float32)
+        dt_steps = hopper.share_steps(dt_2, BLOCK_T)
+        vector_steps_2 = hopper.share_steps(tl.exp(dt_2), BLOCK_T)
+
+        # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
+        delta_2 = tl.where(dt_2 > 20.0, dt_2, libdevice.log1p(tl.exp(dt_2)))
+        delta_steps = hopper.share_steps(delta_2, BLOCK_T)
+        vector_steps_3 = hopper.share_steps(-delta_2, BLOCK_T)
+        vector_steps_4 = hopper.share_steps(dmixed_2 * skip, BLOCK_T)
+        x_2 = x_ahead.to(tl.float32)
+        x_steps = hopper.share_steps(x_2, BLOCK_T)
+        vector_steps_5 = hopper.share_steps(1.0 + tl.exp(dt_2), BLOCK_T)
+
+        # let t2 = delta * x[t, d]
+        t2_2 = delta_2 * x_2
+        t2_steps = hopper.share_steps(t2_2, BLOCK_T)
+        vector_steps_6 = hopper.share_steps(skip * x_2, BLOCK_T)
+        vector_steps_7 = hopper.share_steps(1.0 + gate * (1.0 - gate_fast_sigmoid), BLOCK_T)
+        q_2 = q_ahead.to(tl.float32)
+        q_steps = hopper.share_steps(q_2, BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        tiles_term = tl.maximum(tiles - 1 - (chunk + 1), 0) * BLOCK_T
+        steps = tiles_term + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        dy_ahead = tl.load(dy_ptr + t_2 * dy_stride_0 + d_2 * dy_stride_1, t_mask & d_mask_2, other=0.0)
+        if HAS_GATE:
+            gate_ahead = tl.load(gate_ptr + t_2 * gate_stride_0 + d_2 * gate_stride_1, t_mask & d_mask_2, other=0.0)
+        else:
+            gate_ahead = tl.cast(0.0, T)
+        dt_ahead = tl.load(dt_ptr + t_2 * dt_stride_0 + d_2 * dt_stride_1, t_mask & d_mask_2, other=0.0)
+        x_ahead = tl.load(x_ptr + t_2 * x_stride_0 + d_2 * x_stride_1, t_mask & d_mask_2, other=0.0)
+        steps = tiles_term + hopper.lanes(BLOCK_T, 0, N_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        q_ahead = tl.load(q_ptr + t_2 * q_stride_0 + n_2 * q_stride_1, t_mask & n_mask_2, other=0.0)
+        k_ahead = tl.load(k_ptr + t_2 * k_stride_0 + n_2 * k_stride_1, t_mask & n_mask_2, other=0.0)
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        s_checkpoints_index = (
+            first - cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        s_checkpoints_index = cu_plus_b + s_checkpoints_index
+        s_checkpoints_ptrs = (
+            s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + d * s_checkpoints_stride_1
+            + n * s_checkpoints_stride_2
+        )
+        s_checkpoints_index_test = (
+            s_checkpoints_index
+            < (
+                N
+                >> tl.where(
+                    (N >> 11 >= B + 1 - 1) & (D >= 64) & (S >= 64), 6,
+                    tl.where(
+                        (N >> 9 >= B + 1 - 1) & (D >= 32) & (S >= 32), 5,
+                        tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                    )
+                )
+            )
+            + (B + 1 - 1)
+        )
+        s_checkpoints_mask = d_mask & n_mask & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+        s_checkpoints = tl.load(s_checkpoints_ptrs, s_checkpoints_mask)
+
+        # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+        s = hopper.spread(s_checkpoints, (BLOCK_D, BLOCK_N), LAYOUT)
+        s_chunk = hopper.allocate_steps(s, BLOCK_T)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                s_chunk.index(at).store(s)
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps_3, at, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                t2 = hopper.load_step(t2_steps, at, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+                s_next = decay * s + t2 * k
+                s = s_next
+        if UNROLLED > 1:
+            for step_2 in range(whole, count):
+                s_chunk.index(step_2).store(s)
+                k = hopper.load_step(k_steps, step_2, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps_3, step_2, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+                t2 = hopper.load_step(t2_steps, step_2, 0, LAYOUT)
+
+                # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+                s_next = decay * s + t2 * k
+                s = s_next
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = count - 1 - (group + step)
+                dy = hopper.load_step(dy_steps, at, 0, LAYOUT)
+                q = hopper.load_step(q_steps, at, 1, LAYOUT)
+                dt = hopper.load_step(dt_steps, at, 0, LAYOUT)
+                recalled = s_chunk.index(at).load(LAYOUT)
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                x = hopper.load_step(x_steps, at, 0, LAYOUT)
+                dmixed = hopper.load_step(dmixed_steps, at, 0, LAYOUT)
+
+                # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
+                t3 = ds + dmixed * q
+                vector = hopper.load_step(vector_steps_3, at, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+
+                # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+                ds_next = t3 * decay
+
+                # let ddecay = t3 * s[b, t - 1, d, n]
+                ddecay = t3 * recalled
+
+                # let t5 = ddecay * decay
+                t5 = ddecay * decay
+                delta = hopper.load_step(delta_steps, at, 0, LAYOUT)
+
+                # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+                total_next = total_3 + t5 * delta
+                t = tl.cast(first + at, INT)
+
+                # let t4 = sum(n: t3 * k[t, n])
+                t4 = tl.sum(tl.where(n_mask, t3 * k, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_4, at, 0, LAYOUT)
+
+                # let ddelta = t4 * x[t, d] - sum(n: t5 * exp(log_rate[d, n]))
+                total = tl.sum(tl.where(n_mask, t5 * tl.exp(log_rate), 0.0), 1, keep_dims=True)
+                ddelta = t4 * x - total
+                vector_2 = hopper.load_step(vector_steps_5, at, 0, LAYOUT)
+                vector_3 = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+                t2 = hopper.load_step(t2_steps, at, 0, LAYOUT)
+
+                # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0.0)
+                decay_plus_t2 = decay * recalled + t2 * k
+                total = tl.sum(tl.where(n_mask, q * decay_plus_t2, 0.0), 1, keep_dims=True)
+                vector_4 = hopper.load_step(vector_steps_6, at, 0, LAYOUT)
+                mixed = total + vector_4 if HAS_SKIP else total
+                vector_4 = hopper.load_step(vector_steps, at, 0, LAYOUT)
+                vector_5 = hopper.load_step(vector_steps_7, at, 0, LAYOUT)
+
+                # dk[t, n] = sum(d: t3 * t2)
+                total = tl.sum(tl.where(d_mask, t3 * t2, 0.0), 0, keep_dims=True)
+                total_2 = tl.sum(tl.where(d_mask, dmixed * decay_plus_t2, 0.0), 0, keep_dims=True)
+                if HAS_DX:
+                    # dx[t, d] = t4 * delta + (dmixed * skip[d] ?? 0.0)
+                    dx_out = (t4 * delta + vector if HAS_SKIP else t4 * delta).to(T)
+                    tl.store(dx_ptr + t * dx_stride_0 + d * dx_stride_1, dx_out, d_mask)
+                if HAS_DDT:
+                    # ddt[t, d] = ddelta if dt[t, d] > 20.0 else ddelta / (1.0 + exp(dt[t, d])) * exp(dt[t, d])
+                    ddt_out = tl.where(dt > 20.0, ddelta, ddelta / vector_2 * vector_3).to(T)
+                    tl.store(ddt_ptr + t * ddt_stride_0 + d * ddt_stride_1, ddt_out, d_mask)
+                if HAS_DGATE:
+                    # dgate[t, d] = dy[t, d] * mixed * sigmoid(gate[t, d]) * (1.0 + gate[t, d] * (1.0 - sigmoid(gate[t,
+                    # d])))
+                    dgate_ptrs = dgate_ptr + t * dgate_stride_0 + d * dgate_stride_1
+                    tl.store(dgate_ptrs, (dy * mixed * vector_4 * vector_5).to(T), d_mask)
+                tl.atomic_add(readout_ptr + t * readout_stride_0 + readout_offset, total, n_mask, sem="relaxed")
+                tl.atomic_add(readout_2_ptr + t * readout_2_stride_0 + readout_2_offset, total_2, n_mask, sem="relaxed")
+                ds = ds_next
+                total_3 = total_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                at = count - 1 - step
+                dy = hopper.load_step(dy_steps, at, 0, LAYOUT)
+                q = hopper.load_step(q_steps, at, 1, LAYOUT)
+                dt = hopper.load_step(dt_steps, at, 0, LAYOUT)
+                recalled = s_chunk.index(at).load(LAYOUT)
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                x = hopper.load_step(x_steps, at, 0, LAYOUT)
+                dmixed = hopper.load_step(dmixed_steps, at, 0, LAYOUT)
+
+                # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
+                t3 = ds + dmixed * q
+                vector = hopper.load_step(vector_steps_3, at, 0, LAYOUT)
+
+                # let decay = exp(-delta * exp(log_rate[d, n]))
+                decay = tl.exp2(vector * log_rate_term)
+
+                # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+                ds_next = t3 * decay
+
+                # let ddecay = t3 * s[b, t - 1, d, n]
+                ddecay = t3 * recalled
+
+                # let t5 = ddecay * decay
+                t5 = ddecay * decay
+                delta = hopper.load_step(delta_steps, at, 0, LAYOUT)
+
+                # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+                total_next = total_3 + t5 * delta
+                t = tl.cast(first + at, INT)
+
+                # let t4 = sum(n: t3 * k[t, n])
+                t4 = tl.sum(tl.where(n_mask, t3 * k, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_4, at, 0, LAYOUT)
+
+                # let ddelta = t4 * x[t, d] - sum(n: t5 * exp(log_rate[d, n]))
+                total = tl.sum(tl.where(n_mask, t5 * tl.exp(log_rate), 0.0), 1, keep_dims=True)
+                ddelta = t4 * x - total
+                vector_2 = hopper.load_step(vector_steps_5, at, 0, LAYOUT)
+                vector_3 = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+                t2 = hopper.load_step(t2_steps, at, 0, LAYOUT)
+
+                # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0.0)
+                decay_plus_t2 = decay * recalled + t2 * k
+                total = tl.sum(tl.where(n_mask, q * decay_plus_t2, 0.0), 1, keep_dims=True)
+                vector_4 = hopper.load_step(vector_steps_6, at, 0, LAYOUT)
+                mixed = total + vector_4 if HAS_SKIP else total
+                vector_4 = hopper.load_step(vector_steps, at, 0, LAYOUT)
+                vector_5 = hopper.load_step(vector_steps_7, at, 0, LAYOUT)
+
+                # dk[t, n] = sum(d: t3 * t2)
+                total = tl.sum(tl.where(d_mask, t3 * t2, 0.0), 0, keep_dims=True)
+                total_2 = tl.sum(tl.where(d_mask, dmixed * decay_plus_t2, 0.0), 0, keep_dims=True)
+                if HAS_DX:
+                    # dx[t, d] = t4 * delta + (dmixed * skip[d] ?? 0.0)
+                    dx_out = (t4 * delta + vector if HAS_SKIP else t4 * delta).to(T)
+                    tl.store(dx_ptr + t * dx_stride_0 + d * dx_stride_1, dx_out, d_mask)
+                if HAS_DDT:
+                    # ddt[t, d] = ddelta if dt[t, d] > 20.0 else ddelta / (1.0 + exp(dt[t, d])) * exp(dt[t, d])
+                    ddt_out = tl.where(dt > 20.0, ddelta, ddelta / vector_2 * vector_3).to(T)
+                    tl.store(ddt_ptr + t * ddt_stride_0 + d * ddt_stride_1, ddt_out, d_mask)
+                if HAS_DGATE:
+                    # dgate[t, d] = dy[t, d] * mixed * sigmoid(gate[t, d]) * (1.0 + gate[t, d] * (1.0 - sigmoid(gate[t,
+                    # d])))
+                    dgate_ptrs = dgate_ptr + t * dgate_stride_0 + d * dgate_stride_1
+                    tl.store(dgate_ptrs, (dy * mixed * vector_4 * vector_5).to(T), d_mask)
+                tl.atomic_add(readout_ptr + t * readout_stride_0 + readout_offset, total, n_mask, sem="relaxed")
+                tl.atomic_add(readout_2_ptr + t * readout_2_stride_0 + readout_2_offset, total_2, n_mask, sem="relaxed")
+                ds = ds_next
+                total_3 = total_next
+    if HAS_DFIRST:
+        # dfirst[b, d, n] = ds[b, cu[b], d, n]
+        dfirst_ptrs = dfirst_ptr + b * dfirst_stride_0 + d * dfirst_stride_1 + n * dfirst_stride_2
+        tl.store(dfirst_ptrs, ds, d_mask & n_mask)
+    total_last_ptrs = total_last_ptr + b * total_last_stride_0 + d * total_last_stride_1 + n * total_last_stride_2
+    tl.store(total_last_ptrs, total_3, d_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -1356,7 +2163,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_copies_stepwise(
                 k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
-                decay = tl.exp(-delta * tl.exp(log_rate))
+                decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # Every thread has read what is about to be overwritten.
                 tl.debug_barrier()
@@ -1606,7 +2413,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
                 t3 = ds_copies + dmixed * q
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
-                decay = tl.exp(-delta * tl.exp(log_rate))
+                decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # Every thread has read what is about to be overwritten.
                 tl.debug_barrier()
@@ -1665,7 +2472,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
                 ddecay = t3 * s_steps_2
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
-                decay = tl.exp(-delta * tl.exp(log_rate))
+                decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # let t5 = ddecay * decay
                 t5 = ddecay * decay
@@ -1773,7 +2580,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
                 ddecay = t3 * s_steps_2
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
-                decay = tl.exp(-delta * tl.exp(log_rate))
+                decay = tl.exp2(-delta * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # let t5 = ddecay * decay
                 t5 = ddecay * decay
@@ -1914,7 +2721,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_partials(
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
-    for d_n_start in range(0, kl.multiple_of(D * S, ALIGN), BLOCK_D_N):
+    for d_n_start in tl.range(0, kl.multiple_of(D * S, ALIGN), BLOCK_D_N, num_stages=STAGES):
         d_n = d_n_start + tl.arange(0, BLOCK_D_N).to(INT)[None, :]
         d_n_mask = (d_n < kl.multiple_of(D * S, ALIGN)) | EVEN_D_N
         total_acc = tl.zeros((BLOCK_B, BLOCK_D_N), tl.float32)
@@ -1980,8 +2787,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, D_N_SECTORS: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, D_N_SECTORS: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid_d_n = tl.program_id(0).to(INT)
@@ -1990,14 +2797,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
-        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
-        mask = b_mask & (pid_d_n == 0)
-        kl.prefetch(cu_next_ptrs, mask)
-        cu_ptrs = cu_ptr + b * cu_stride_0
-        kl.prefetch(cu_ptrs, mask)
-        d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
-        log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
+        if want_dlog_rate:
+            cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+            mask = b_mask & (pid_d_n == 0)
+            kl.prefetch(cu_next_ptrs, mask)
+        if want_dlog_rate:
+            cu_ptrs = cu_ptr + b * cu_stride_0
+            mask = b_mask & (pid_d_n == 0)
+            kl.prefetch(cu_ptrs, mask)
+        if want_dlog_rate:
+            d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -2032,22 +2843,26 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, OVERLAP: tl.constexpr,
-    D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    want_dlog_rate: tl.constexpr, D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid_d_n = tl.program_id(0).to(INT)
     d_n = pid_d_n * BLOCK_D_N + tl.arange(0, BLOCK_D_N).to(INT)[None, :]
     d_n_mask = (d_n < kl.multiple_of(D * S, ALIGN)) | EVEN_D_N
     if OVERLAP == "prefetch":
-        d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
-        log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
+        if want_dlog_rate:
+            d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
         b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None]
         b_mask_2 = b_2 < B
-        mask = b_mask_2 & (pid_d_n == 0)
-        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
-        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d_n == 0)
+            kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d_n == 0)
+            kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
@@ -2117,7 +2932,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_partials(
     for d_start in range(0, D, BLOCK_D):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
         d_mask = d < D
-        for n_start in range(0, kl.multiple_of(S, ALIGN), BLOCK_N):
+        for n_start in tl.range(0, kl.multiple_of(S, ALIGN), BLOCK_N, num_stages=STAGES):
             n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
             n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
             total_acc = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
@@ -2150,8 +2965,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr,
+    N_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -2164,14 +2979,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
-        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
-        mask = b_mask & (pid_d == 0) & (pid_n == 0)
-        kl.prefetch(cu_next_ptrs, mask)
-        cu_ptrs = cu_ptr + b * cu_stride_0
-        kl.prefetch(cu_ptrs, mask)
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        if want_dlog_rate:
+            cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+            mask = b_mask & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_next_ptrs, mask)
+        if want_dlog_rate:
+            cu_ptrs = cu_ptr + b * cu_stride_0
+            mask = b_mask & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptrs, mask)
+        if want_dlog_rate:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+            log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -2209,8 +3028,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -2221,14 +3040,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
     n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        if want_dlog_rate:
+            n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+            log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+            kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
         b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask_2 = b_2 < B
-        mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
-        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
-        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        if want_dlog_rate:
+            mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+            kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
@@ -2263,4 +3086,4 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="15354b8a29a4")
+KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="7c2c5f6bc54c")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dx_ddt_dlog_rate",
-    digest="15354b8a29a4",
+    digest="7c2c5f6bc54c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -46,8 +46,8 @@ DESCRIPTION = runtime.Description(
             "N + B + N + N",
             "abs(B + 1 - 1)",
             (
-                "abs((1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
+                "abs((1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
             "(N + N) * B",
@@ -58,27 +58,38 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="6e1a4145210c",
+            digest="4e842ad351d7",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "variant_1",
-                    ("scan", "loop"),
+                    ("scan", "loop", "loop_hopper"),
                     "'scan'",
                     alternatives=(
                         "'loop'",
+                        (
+                            "'loop_hopper' if gpu.capability == 90"
+                            " and 4 * (2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                            " and next_power_of_2(S) <= 2048 else 'scan'"
+                        ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
                     "tile.n_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(S, 128) if config.variant_1 == 'scan' else fit(S, 4096)",
+                    "fit(S, 128) if config.variant_1 == 'scan' else fit(S, 4096) if config.variant_1 == 'loop' else 1",
                     alternatives=(
-                        "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 1024)",
-                        "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 256)",
-                        "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 64)",
+                        (
+                            "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 1024)"
+                            " if config.variant_1 == 'loop' else 1"
+                        ),
+                        (
+                            "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 256)"
+                            " if config.variant_1 == 'loop' else 1"
+                        ),
+                        "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 64) if config.variant_1 == 'loop' else 1",
                     ),
                     group="_1",
                 ),
@@ -88,20 +99,36 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
                     (
                         "fit(D, max(128 // tile.n_1, 1)) if config.variant_1 == 'scan'"
-                        " else fit(D, max(4096 // tile.n_1, 1))"
+                        " else fit(D, max(4096 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                        " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1))"
                     ),
                     alternatives=(
                         (
                             "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(1024 // tile.n_1, 1))"
+                            " else fit(D, max(1024 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
                         ),
                         (
                             "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(256 // tile.n_1, 1))"
+                            " else fit(D, max(256 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
                         ),
                         (
                             "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
-                            " else fit(D, max(64 // tile.n_1, 1))"
+                            " else fit(D, max(64 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
                         ),
                     ),
                     group="_1",
@@ -110,8 +137,14 @@ DESCRIPTION = runtime.Description(
                     "tile.t_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
                     (
-                        "fit(max(cdiv(N, max(B, 1)), 0), max(4096 // (tile.n_1 * tile.d_1), 2))"
-                        " if config.variant_1 == 'scan' else 1"
+                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (tile.n_1 * tile.d_1), 2))"
+                        " if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+                        " else fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(S) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1)), next_power_of_2(S)), 1), 32))"
                     ),
                     group="_1",
                 ),
@@ -121,7 +154,7 @@ DESCRIPTION = runtime.Description(
                     "1",
                     alternatives=(
                         (
-                            "fit(fit(cdiv(max(cdiv(N, max(B, 1)), 0), tile.t_1),"
+                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1),"
                             " max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1), 1), 1)),"
                             " tile.t_1) if config.variant_1 == 'scan' else 1"
                         ),
@@ -135,7 +168,11 @@ DESCRIPTION = runtime.Description(
                         "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
                         " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
                         " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
-                        " if 16 <= launch.elements_loop_1 else 1, 1))"
+                        " if 16 <= launch.elements_loop_1 else 1, 1)) if config.variant_1 == 'loop'"
+                        " else fit(min(tile.d_1, 4 if next_power_of_2(S) > gpu.warp_size else 1),"
+                        " max(tile.d_1 * next_power_of_2(S) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
                     ),
                     group="_1",
                 ),
@@ -143,8 +180,21 @@ DESCRIPTION = runtime.Description(
                     "stages_1",
                     (1, 2, 3, 4),
                     (
-                        "(2 if max(cdiv(N, max(B, 1)), 0) > 2 * tile.t_1 else 1) if config.variant_1 == 'scan'"
-                        " else 4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"
+                        "(2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t_1 else 1)"
+                        " if config.variant_1 == 'scan' else (4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1)"
+                        " if config.variant_1 == 'loop' else 1"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "lanes.n_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+                        " else fit(min(next_power_of_2(S), gpu.warp_size),"
+                        " max(min(next_power_of_2(S) // 4, 8), config.warps_1 * gpu.warp_size // tile.d_1, 1)"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps_1 * gpu.warp_size // tile.d_1, 1))"
                     ),
                     group="_1",
                 ),
@@ -166,125 +216,190 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "split", "row"),
+                    (
+                        "tokens_row_flat", "tokens_flat", "tokens_split_flat", "tokens_row", "tokens", "tokens_split",
+                        "split", "row", "looped",
+                    ),
                     (
                         "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and max(1, next_power_of_2(B)) <= 16384 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                        " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and max(1, next_power_of_2(B)) <= 16384"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                         " if max(1, next_power_of_2(B)) <= 16384"
                         " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
                         " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
-                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
-                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                        " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
                     ),
                     alternatives=(
                         (
                             "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
                             " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
-                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
-                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
                         ),
                         (
                             "'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
                             " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_split_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
                         ),
                         (
                             "'tokens_row' if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
                             " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
-                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
-                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
                         ),
                         (
                             "'tokens' if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
                             " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_split' if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
                         ),
+                        "'split'",
                     ),
                     group="_2",
                 ),
@@ -295,7 +410,9 @@ DESCRIPTION = runtime.Description(
                         "fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1"
                     ),
                     group="_2",
                 ),
@@ -306,22 +423,25 @@ DESCRIPTION = runtime.Description(
                         "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B), 32))"
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(S, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))"
-                        " if config.variant_2 == 'tokens_flat'"
+                        " if config.variant_2 == 'tokens_flat' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_split_flat'"
                         " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_split' else fit(S, 2 * gpu.tile)"
                         " if config.variant_2 == 'split' else"
                         " fit(S, min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
                         " next_power_of_2(D)), 256) if B > 16"
                         " else min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
-                        " next_power_of_2(D)), gpu.tile // 2))"
+                        " next_power_of_2(D)), gpu.tile // 2)) if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
                             "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B),"
                             " 64)) if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, 64))"
-                            " if config.variant_2 == 'tokens_flat'"
+                            " if config.variant_2 == 'tokens_flat' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
                             " if stride1.readout > 1 or stride1.readout_2 > 1"
                             " or 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
@@ -334,15 +454,21 @@ DESCRIPTION = runtime.Description(
                             " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'split'"
                             " else fit(S, min(2 * gpu.tile //"
                             " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), 64))"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                         (
                             "fit(S, gpu.tile // 2 if B <= 9"
                             " else min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B))"
                             " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, gpu.tile))"
                             " if config.variant_2 == 'tokens_flat'"
+                            " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
+                            " if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
                             " if 8 * S >= 448 * cdiv(S, 64) else 32 if 8 * S >= 224 * cdiv(S, 32) else 16)"
                             " if 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
@@ -358,9 +484,14 @@ DESCRIPTION = runtime.Description(
                             " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
                             " if 8 * S >= 224 * cdiv(S, 32) else 16)"
                             " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
+                            " if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'split'"
                             " else fit(S, min(2 * gpu.tile //"
                             " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), gpu.tile))"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
@@ -371,11 +502,39 @@ DESCRIPTION = runtime.Description(
                     (8, 16, 32, 64, 128, 256),
                     (
                         "8 if config.variant_2 == 'tokens_row_flat' else 8 if config.variant_2 == 'tokens_flat'"
-                        " else 8 if config.variant_2 == 'tokens_row' else 8 if config.variant_2 == 'tokens' else 32"
-                        " if config.variant_2 == 'split' else 8"
+                        " else 32 if config.variant_2 == 'tokens_split_flat' else 8"
+                        " if config.variant_2 == 'tokens_row' else 8 if config.variant_2 == 'tokens' else 32"
+                        " if config.variant_2 == 'tokens_split' else 32 if config.variant_2 == 'split' else 8"
                     ),
                     group="_2",
                 ),
+                runtime.Knob(
+                    "tile.b_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(B + 1, min(2 * gpu.tile, 64))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(B + 1, min(2 * gpu.tile, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(2 * gpu.tile, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(2 * gpu.tile, 64))) else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob("cache_looped_2", ("default", "stream", "bypass"), "'default'", group="_2_looped_2"),
                 runtime.Knob(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -383,11 +542,13 @@ DESCRIPTION = runtime.Description(
                         "fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
                         " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row_flat'"
                         " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat'"
+                        " if config.variant_2 == 'tokens_flat' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split_flat'"
                         " else fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
                         " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row'"
                         " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split' else fit(D, 2 * gpu.tile // tile.n_2)"
                         " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
@@ -397,11 +558,15 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
                             " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
                             " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
                             " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
                             " if config.variant_2 == 'split' else 1"
                         ),
@@ -410,10 +575,14 @@ DESCRIPTION = runtime.Description(
                             " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
                             " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
                             " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
                             " if config.variant_2 == 'split' else 1"
                         ),
@@ -425,39 +594,87 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
-                        " if config.variant_2 == 'tokens' else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
                         " if config.variant_2 == 'split' else"
-                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
                             " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)),"
-                            " gpu.tile // 2 // (tile.n_2 * next_power_of_2(B + 1))))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)), gpu.tile // 2 //"
+                            " (tile.n_2 * next_power_of_2(B + 1)))) if config.variant_2 == 'row' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
                             " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1))))"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))) if config.variant_2 == 'row'"
+                            " else 1"
                         ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "tile.n_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), 256) if B > 16"
+                        " else min(2 * gpu.tile // max(tile.b_looped_2, 1), gpu.tile // 2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), 64))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), gpu.tile))"
+                        ),
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "tile.b_2",
@@ -465,27 +682,39 @@ DESCRIPTION = runtime.Description(
                     (
                         "1 if config.variant_2 == 'tokens_row_flat'"
                         " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
                         " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens'"
-                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'split' else 1"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'tokens_split' else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
-                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat' else 1"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split_flat' else 1"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
                             " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split'"
                             " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
                             " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
                             " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
                             " if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split'"
                             " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
                             " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
                         ),
@@ -497,35 +726,115 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1))"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1), 1))"
                         " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else 1 if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1)))"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1), 1))"
                             " if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "split.b_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "tile.d_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(B, tile.b_2), 4 * gpu.sms) if config.variant_2 == 'split' else 1"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.n_looped_2)"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else 1 if config.variant_2 == 'tokens' else fit(cdiv(B, tile.b_2), 4 * 4 * gpu.sms)"
-                            " if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(D, min(2 * gpu.tile // tile.n_looped_2, gpu.tile // 2 // tile.n_looped_2))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.n_looped_2 // 16)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2), gpu.tile // 2 //"
+                            " (tile.n_looped_2 * tile.b_looped_2)))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "split.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else 1 if config.variant_2 == 'tokens' else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'tokens_split' else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1))"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1))"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1)) if config.variant_2 == 'split'"
+                            " else 1"
                         ),
                     ),
                     group="_2",
@@ -539,15 +848,25 @@ DESCRIPTION = runtime.Description(
                         " if config.variant_2 == 'tokens_row_flat'"
                         " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
                         " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else (fit(32, launch.elements_tokens_split_flat_2 // 1024)"
+                        " if gpu.tile < launch.elements_tokens_split_flat_2"
+                        " else fit(16, max(launch.elements_tokens_split_flat_2 // 512,"
+                        " min(launch.elements_tokens_split_flat_2 // 128, 4))))"
+                        " if config.variant_2 == 'tokens_split_flat'"
                         " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                         " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
                         " if config.variant_2 == 'tokens'"
+                        " else (fit(32, launch.elements_tokens_split_2 // 1024)"
+                        " if gpu.tile < launch.elements_tokens_split_2"
+                        " else fit(16, max(launch.elements_tokens_split_2 // 512,"
+                        " min(launch.elements_tokens_split_2 // 128, 4)))) if config.variant_2 == 'tokens_split'"
                         " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
                         " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
-                        " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
-                        " if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4)))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else 1"
                     ),
                     alternatives=(
                         (
@@ -556,12 +875,16 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
                             " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(32, launch.elements_tokens_split_flat_2 // 1024)"
+                            " if config.variant_2 == 'tokens_split_flat'"
                             " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                             " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                             " else fit(16, max(launch.elements_tokens_2 // 512,"
                             " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
-                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
-                            " else fit(32, launch.elements_row_2 // 1024)"
+                            " else fit(32, launch.elements_tokens_split_2 // 1024)"
+                            " if config.variant_2 == 'tokens_split' else fit(32, launch.elements_split_2 // 1024)"
+                            " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
+                            " if config.variant_2 == 'row' else 1"
                         ),
                     ),
                     group="_2",
@@ -577,7 +900,8 @@ DESCRIPTION = runtime.Description(
                         " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
                         " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
                         " if launch.elements_tokens_flat_2 <= 4096 else 1) if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else (3 if launch.elements_tokens_split_flat_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
                         " else (1 if (16 // min(4, bytes_of(T))"
                         " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
                         " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
@@ -592,10 +916,104 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.dq if want_dq else 0) >= 0"
                         " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
                         " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'tokens' else (3 if launch.elements_split_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'tokens' else (3 if launch.elements_tokens_split_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens_split' else (3 if launch.elements_split_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'split' else (3 if launch.elements_row_2 <= 2730 else 1)"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else (1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
+                            " if launch.elements_tokens_flat_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else (3 if launch.elements_tokens_split_flat_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else (1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 4096"
+                            " else 1) if config.variant_2 == 'tokens'"
+                            " else (3 if launch.elements_tokens_split_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else (3 if launch.elements_split_2 <= 4096 else 1) if config.variant_2 == 'split' else 1"
+                        ),
                     ),
                     group="_2",
+                ),
+                runtime.Knob(
+                    "warps_looped_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "stages_looped_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 2730 else 1"
+                    ),
+                    alternatives=(
+                        "1",
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "overlap_looped_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_split_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_row' else 'none' if config.variant_2 == 'tokens'"
+                        " else 'none' if config.variant_2 == 'tokens_split' else 'none'"
+                        " if config.variant_2 == 'split' else 'none' if config.variant_2 == 'row'"
+                        " else ('late' if (cdiv(S, tile.n_looped_2) *"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) > 16384 * gpu.sms"
+                        " or max(cdiv(B, tile.b_looped_2), cdiv(B + 1, tile.b_looped_2), cdiv(D, tile.d_looped_2)) >"
+                        " 2) and cdiv(S, tile.n_looped_2) *"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2_looped_2",
                 ),
                 runtime.Knob(
                     "overlap_2",
@@ -607,6 +1025,10 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if cdiv(N * S, tile.t_n_2) * tile.t_n_2 > 16384 * gpu.sms"
                         " and cdiv(N * S, tile.t_n_2) * tile.t_n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
                         " else 'none') if config.variant_2 == 'tokens_flat'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_split_flat'"
                         " else (('late' if cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 > 16384 *"
                         " gpu.sms and cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
@@ -616,22 +1038,26 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
                         " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
                         " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_split'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'split'"
-                        " else ('late' if (cdiv(S, tile.n_2) *"
+                        " else (('late' if (cdiv(S, tile.n_2) *"
                         " max(tile.t_2 * tile.n_2 * cdiv(max(B + 1, 1),"
                         " cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
                         " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)) *"
                         " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
                         " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, max(B, 1)), tile.t_2) > 2)"
+                        " gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2) > 2)"
                         " and cdiv(S, tile.n_2) * max(tile.t_2 * tile.n_2 *"
                         " cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1))"
                         " * (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
                         " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'row' else 'none'"
                     ),
                     group="_2",
                 ),
@@ -663,6 +1089,28 @@ DESCRIPTION = runtime.Description(
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(estimate.part2_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
                 " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part1_loop_hopper_1 +"
+                " estimate.part0_loop_hopper_1 + estimate.part3_loop_hopper_1 + 4 * D * S +"
+                " estimate.part3_loop_hopper_1 + estimate.part4_loop_hopper_1 + estimate.part6_loop_hopper_1) /"
+                " rate.memory, (0.0 + estimate.part7_loop_hopper_1 + float(estimate.part1_loop_hopper_1) *"
+                " estimate.part8_loop_hopper_1 + estimate.part7_loop_hopper_1 + estimate.part9_loop_hopper_1 +"
+                " float(4 * D * S * tiles(B, 1)) * estimate.part8_loop_hopper_1 + estimate.part9_loop_hopper_1 +"
+                " float(estimate.part4_loop_hopper_1 * tiles(D, tile.d_1)) *"
+                " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0) +"
+                " (estimate.part10_loop_hopper_1 if abs(estimate.part10_loop_hopper_1) >= 4.611686018427388e+18"
+                " else float(estimate.part6_loop_hopper_1)) * estimate.part8_loop_hopper_1) / rate.l2,"
+                " float(estimate.part11_loop_hopper_1 * estimate.part2_loop_hopper_1) *"
+                " (estimate.part14_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part11_loop_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part13_loop_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(S)) + 1024), 32))),"
+                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part2_loop_hopper_1) *"
+                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.n_1)) * 0.0)) * fitted.scan_hopper_loop_latency"
+                " + 0.0 / rate.mma + estimate.part14_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
                 " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.dlast else 0) +"
                 " estimate.part0 + estimate.part3 + (estimate.part3 if given.gate else 0) + bytes_of(T) *"
@@ -749,6 +1197,62 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part68_tokens_flat_2) + fitted.nest_not_overlapped *"
                 " (estimate.part54_tokens_flat_2 + estimate.part65_tokens_flat_2 + estimate.part68_tokens_flat_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_flat'"
+                " else 0.0 + (estimate.part0_tokens_split_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) +"
+                " estimate.part1_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part1_tokens_split_flat_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part3_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part3_tokens_split_flat_2, 1.0), 0.0) +"
+                " float(split.b_2 * 4) * max(1.0 - estimate.part2_tokens_split_flat_2 /"
+                " estimate.part4_tokens_split_flat_2, 0.0))) / rate.memory, estimate.part5_tokens_split_flat_2 *"
+                " estimate.part26_tokens_split_flat_2 / rate.clock, estimate.part35_tokens_split_flat_2,"
+                " (estimate.part36_tokens_split_flat_2 *"
+                " (estimate.part39_tokens_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_tokens_split_flat_2) * estimate.part40_tokens_split_flat_2 + 0.0 + 1.0 *"
+                " estimate.part40_tokens_split_flat_2) * fitted.nest_shuffle_latency +"
+                " estimate.part34_tokens_split_flat_2 * estimate.part41_tokens_split_flat_2 +"
+                " estimate.part26_tokens_split_flat_2) +"
+                " max(estimate.part36_tokens_split_flat_2 * estimate.part39_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part42_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part5_tokens_split_flat_2 *"
+                " estimate.part26_tokens_split_flat_2 / rate.clock + estimate.part35_tokens_split_flat_2 +"
+                " estimate.part42_tokens_split_flat_2)) +"
+                " (estimate.part0_tokens_split_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part43_tokens_split_flat_2, 1.0), 0.0) +"
+                " estimate.part45_tokens_split_flat_2 + estimate.part45_tokens_split_flat_2 +"
+                " (0.0 + (estimate.part46_tokens_split_flat_2 if want_dk else 0.0) +"
+                " (estimate.part46_tokens_split_flat_2 if want_dq else 0.0))) / rate.memory,"
+                " estimate.part59_tokens_split_flat_2, estimate.part67_tokens_split_flat_2,"
+                " (estimate.part68_tokens_split_flat_2 *"
+                " (estimate.part69_tokens_split_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part66_tokens_split_flat_2 *"
+                " estimate.part41_tokens_split_flat_2 + estimate.part58_tokens_split_flat_2) +"
+                " max(estimate.part68_tokens_split_flat_2 * estimate.part69_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part70_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part59_tokens_split_flat_2 +"
+                " estimate.part67_tokens_split_flat_2 + estimate.part70_tokens_split_flat_2) if want_dk"
+                " or want_dq else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start *"
+                " estimate.part74_tokens_split_flat_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(split.b_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part4_tokens_split_flat_2, 0.0) +"
+                " estimate.part75_tokens_split_flat_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75_tokens_split_flat_2, 1.0), 0.0)"
+                " + estimate.part76_tokens_split_flat_2 +"
+                " (0.0 + (estimate.part76_tokens_split_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part94_tokens_split_flat_2, estimate.part102_tokens_split_flat_2,"
+                " (estimate.part103_tokens_split_flat_2 *"
+                " (estimate.part69_tokens_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part87_tokens_split_flat_2)) * 1.0 +"
+                " log2(float(estimate.part87_tokens_split_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part101_tokens_split_flat_2 *"
+                " max(estimate.part74_tokens_split_flat_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part93_tokens_split_flat_2) +"
+                " max(estimate.part103_tokens_split_flat_2 * estimate.part69_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part104_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part94_tokens_split_flat_2 +"
+                " estimate.part102_tokens_split_flat_2 + estimate.part104_tokens_split_flat_2) if want_dlog_rate"
+                " else 0.0) if config.variant_2 == 'tokens_split_flat'"
                 " else 0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
                 " estimate.part4_tokens_row_2 + (0.0 +"
@@ -800,6 +1304,55 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, estimate.part74_tokens_2) + fitted.nest_not_overlapped *"
                 " (estimate.part60_tokens_2 + estimate.part71_tokens_2 + estimate.part74_tokens_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + (estimate.part0_tokens_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part1_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part1_tokens_split_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part3_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part3_tokens_split_2, 1.0), 0.0) +"
+                " float(split.b_2 * 4) * max(1.0 - estimate.part2_tokens_split_2 / estimate.part4_tokens_split_2,"
+                " 0.0))) / rate.memory, estimate.part5_tokens_split_2 * estimate.part26_tokens_split_2 / rate.clock,"
+                " estimate.part35_tokens_split_2, (estimate.part36_tokens_split_2 *"
+                " (estimate.part39_tokens_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_tokens_split_2) * estimate.part40_tokens_split_2 + 0.0 + 1.0 *"
+                " estimate.part40_tokens_split_2) * fitted.nest_shuffle_latency + estimate.part34_tokens_split_2 *"
+                " estimate.part41_tokens_split_2 + estimate.part26_tokens_split_2) +"
+                " max(estimate.part36_tokens_split_2 * estimate.part39_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part42_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_tokens_split_2 * estimate.part26_tokens_split_2 / rate.clock +"
+                " estimate.part35_tokens_split_2 + estimate.part42_tokens_split_2)) +"
+                " (estimate.part0_tokens_split_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part43_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part43_tokens_split_2, 1.0), 0.0) +"
+                " estimate.part45_tokens_split_2 + estimate.part45_tokens_split_2 +"
+                " (0.0 + (float(estimate.part44_tokens_split_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part44_tokens_split_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part61_tokens_split_2, estimate.part73_tokens_split_2,"
+                " (estimate.part74_tokens_split_2 *"
+                " (estimate.part75_tokens_split_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+                " estimate.part72_tokens_split_2 * estimate.part41_tokens_split_2 + estimate.part60_tokens_split_2) +"
+                " max(estimate.part74_tokens_split_2 * estimate.part75_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part61_tokens_split_2 + estimate.part73_tokens_split_2 + estimate.part76_tokens_split_2)"
+                " if want_dk or want_dq else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part80_tokens_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(split.b_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part4_tokens_split_2, 0.0) +"
+                " estimate.part81_tokens_split_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part81_tokens_split_2, 1.0), 0.0) + estimate.part82_tokens_split_2 +"
+                " (0.0 + (estimate.part82_tokens_split_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part100_tokens_split_2, estimate.part108_tokens_split_2,"
+                " (estimate.part109_tokens_split_2 *"
+                " (estimate.part75_tokens_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93_tokens_split_2)) * 1.0 +"
+                " log2(float(estimate.part93_tokens_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part107_tokens_split_2 *"
+                " max(estimate.part80_tokens_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part99_tokens_split_2) +"
+                " max(estimate.part109_tokens_split_2 * estimate.part75_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part110_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part100_tokens_split_2 + estimate.part108_tokens_split_2 +"
+                " estimate.part110_tokens_split_2) if want_dlog_rate else 0.0)"
+                " if config.variant_2 == 'tokens_split'"
                 " else 0.0 + (estimate.part0_split_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part1_split_2 *"
                 " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
@@ -845,15 +1398,32 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0) +"
                 " (float(estimate.part0_row_2 * bytes_of(T)) if want_dq else 0.0) +"
                 " (estimate.part4_row_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part5_row_2 *"
-                " estimate.part34_row_2 / rate.clock, estimate.part54_row_2,"
-                " (estimate.part55_row_2 * (estimate.part56_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21_row_2)) * 1.0 + log2(float(estimate.part21_row_2)) *"
-                " 1.0)) * fitted.nest_shuffle_latency + estimate.part53_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part34_row_2) +"
-                " max(estimate.part55_row_2 * estimate.part56_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part57_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part5_row_2 * estimate.part34_row_2 / rate.clock + estimate.part54_row_2 +"
-                " estimate.part57_row_2) if want_dk or want_dq or want_dlog_rate else 0.0))"
+                " estimate.part33_row_2 / rate.clock, estimate.part53_row_2,"
+                " (estimate.part54_row_2 * (estimate.part55_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_row_2)) * 1.0 + log2(float(estimate.part20_row_2)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part52_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part33_row_2) +"
+                " max(estimate.part54_row_2 * estimate.part55_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part56_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_row_2 * estimate.part33_row_2 / rate.clock + estimate.part53_row_2 +"
+                " estimate.part56_row_2) if want_dk or want_dq or want_dlog_rate else 0.0)"
+                " if config.variant_2 == 'row' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part2_looped_2 +"
+                " estimate.part2_looped_2 + estimate.part3_looped_2 *"
+                " max(1.0 - estimate.part1_looped_2 / max(estimate.part3_looped_2, 1.0), 0.0) +"
+                " estimate.part4_looped_2 + (0.0 + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dk else 0.0)"
+                " + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (estimate.part4_looped_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part5_looped_2 *"
+                " estimate.part35_looped_2 / rate.clock, estimate.part56_looped_2,"
+                " (estimate.part57_looped_2 * (estimate.part60_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(D, tile.d_looped_2)) * estimate.part61_looped_2 + 1.0 * estimate.part61_looped_2)"
+                " * fitted.nest_shuffle_latency + estimate.part55_looped_2 *"
+                " max(float(config.warps_looped_2) / 4.0, fitted.nest_instruction_latency) + estimate.part35_looped_2)"
+                " + max(estimate.part57_looped_2 * estimate.part60_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part62_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_looped_2 * estimate.part35_looped_2 / rate.clock + estimate.part56_looped_2 +"
+                " estimate.part62_looped_2) if want_dk or want_dq or want_dlog_rate else 0.0))"
             ),
             terms=(
                 ("aligned.s_checkpoints", "True"),
@@ -861,8 +1431,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride3.s_checkpoints",
                     (
-                        "D * S if (N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
+                        "D * S if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
                     ),
                 ),
                 ("stride2.s_checkpoints", "S if D > 1 else 0"),
@@ -870,8 +1441,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_checkpoints",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * D * S"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D * S"
                     ),
                 ),
                 ("aligned.readout", "True"),
@@ -895,8 +1467,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "stride4.s_chunk",
                     (
-                        "B * D * S if 1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
+                        "B * D * S if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
                     ),
                 ),
                 ("stride3.s_chunk", "D * S if B > 1 else 0"),
@@ -905,14 +1478,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "span.s_chunk",
                     (
-                        "(1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) * B * D * S"
+                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " * B * D * S"
                     ),
                 ),
                 ("launch.elements_scan_1", "tile.t_1 * tile.d_1 * tile.n_1"),
                 ("estimate.part0_scan_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_scan_1", "4 * B * D * S if given.first else 0"),
-                ("estimate.part2_scan_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_scan_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3_scan_1", "bytes_of(T) * min(B * D * estimate.part2_scan_1, N * D)"),
                 ("estimate.part4_scan_1", "bytes_of(T) * min(B * S * estimate.part2_scan_1, N * S)"),
                 (
@@ -985,8 +1559,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_scan_1",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * D"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
                     ),
                 ),
                 ("estimate.part16_scan_1", "4 * min(B * D * S * estimate.part2_scan_1, estimate.part15_scan_1 * S)"),
@@ -1004,14 +1579,15 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements_loop_1", "tile.d_1 * tile.n_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "4 * B * D * S if given.first else 0"),
-                ("estimate.part2_loop_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3_loop_1", "bytes_of(T) * min(B * D * estimate.part2_loop_1, N * D)"),
                 ("estimate.part4_loop_1", "bytes_of(T) * min(B * S * estimate.part2_loop_1, N * S)"),
                 (
                     "estimate.part5_loop_1",
                     (
-                        "((N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                        " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)) * D"
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
                     ),
                 ),
                 ("estimate.part6_loop_1", "4 * min(B * D * S * estimate.part2_loop_1, estimate.part5_loop_1 * S)"),
@@ -1052,18 +1628,71 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.scan_loop_latency", "1.51"),
                 ("fitted.scan_loop_issue", "2.19"),
+                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_loop_hopper_1", "4 * B * D * S if given.first else 0"),
+                ("estimate.part2_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3_loop_hopper_1", "bytes_of(T) * min(B * D * estimate.part2_loop_hopper_1, N * D)"),
+                ("estimate.part4_loop_hopper_1", "bytes_of(T) * min(B * S * estimate.part2_loop_hopper_1, N * S)"),
+                (
+                    "estimate.part5_loop_hopper_1",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
+                    ),
+                ),
+                (
+                    "estimate.part6_loop_hopper_1",
+                    "4 * min(B * D * S * estimate.part2_loop_hopper_1, estimate.part5_loop_hopper_1 * S)",
+                ),
+                ("estimate.part7_loop_hopper_1", "float(estimate.part0_loop_hopper_1 * tiles(D, tile.d_1)) * 8.0"),
+                ("estimate.part8_loop_hopper_1", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
+                (
+                    "estimate.part9_loop_hopper_1",
+                    "float(estimate.part3_loop_hopper_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0)",
+                ),
+                (
+                    "estimate.part10_loop_hopper_1",
+                    (
+                        "4.0 * min(float(B * D) * float(S) * float(estimate.part2_loop_hopper_1),"
+                        " float(estimate.part5_loop_hopper_1) * float(S))"
+                    ),
+                ),
+                ("estimate.part11_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(D, tile.d_1), gpu.sms)"),
+                ("estimate.part12_loop_hopper_1", "max(tile.d_1 * lanes.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part13_loop_hopper_1",
+                    (
+                        "32.0 + 1.5 * float(tile.d_1) * float(next_power_of_2(S)) * 1.0 /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_loop_hopper_1",
+                    (
+                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 11 *"
+                        " max(next_power_of_2(S) * tile.d_1, config.warps_1 * gpu.warp_size) + tile.d_1 * 44 +"
+                        " next_power_of_2(S) + 2 * estimate.part12_loop_hopper_1 + config.warps_1 * gpu.warp_size *"
+                        " cdiv(next_power_of_2(S), 4 * lanes.n_1)) + 2.0 * (log2(float(lanes.n_1)) * 0.0) *"
+                        " float(estimate.part12_loop_hopper_1) - float(tile.d_1 * next_power_of_2(S) * 7)) *"
+                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part13_loop_hopper_1 - 255.0, 0.0) *"
+                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
                 ("launch.elements", "tile.d * next_power_of_2(S)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "min(B * S * estimate.part2, N * S)"),
                 ("estimate.part5", "B * D * S * estimate.part2"),
                 (
                     "estimate.part6",
                     (
-                        "6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4 if N >> 7 >= B + 1 - 1"
-                        " else 3 if N >> 5 >= B + 1 - 1 else 2"
+                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
                     ),
                 ),
                 ("estimate.part7", "(1 << estimate.part6) * B * D"),
@@ -1101,7 +1730,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24",
                     (
-                        "(float(2 * max(1, config.warps * gpu.warp_size) + 23 *"
+                        "(float(2 * max(1, config.warps * gpu.warp_size) + 24 *"
                         " max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 88 *"
                         " max(tile.d, config.warps * gpu.warp_size) + 2 *"
                         " max(next_power_of_2(S), config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
@@ -2019,6 +2648,756 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
+                ("stride1.partial_sum_tokens_split_flat_2", "1 if split.b_2 > 1 else 0"),
+                ("stride3.partial_sum_2_tokens_split_flat_2", "D * S if split.b_2 > 1 else 0"),
+                ("stride2.partial_sum_2_tokens_split_flat_2", "S if D > 1 else 0"),
+                ("stride1.partial_sum_2_tokens_split_flat_2", "1 if S > 1 else 0"),
+                ("launch.elements_tokens_split_flat_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_n_2)"),
+                (
+                    "estimate.part0_tokens_split_flat_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_split_flat_2", "float(B * D * S * 4)"),
+                (
+                    "estimate.part2_tokens_split_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_tokens_split_flat_2", "float(split.b_2 * D * S * 4)"),
+                ("estimate.part4_tokens_split_flat_2", "max(float(split.b_2 * 4), 1.0)"),
+                ("estimate.part5_tokens_split_flat_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
+                ("estimate.part6_tokens_split_flat_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_tokens_split_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part8_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part7_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_tokens_split_flat_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part9_tokens_split_flat_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                (
+                    "estimate.part10_tokens_split_flat_2",
+                    "estimate.part9_tokens_split_flat_2 * cdiv(cdiv(B, tile.b_2), split.b_2)",
+                ),
+                ("estimate.part11_tokens_split_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_tokens_split_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part13_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part11_tokens_split_flat_2 * estimate.part12_tokens_split_flat_2 *"
+                        " estimate.part7_tokens_split_flat_2 * 4.0"
+                    ),
+                ),
+                ("estimate.part14_tokens_split_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part15_tokens_split_flat_2",
+                    "min(min(estimate.part14_tokens_split_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part16_tokens_split_flat_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_split_flat_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                        " and S > 0 and S % 2 == 1 else estimate.part16_tokens_split_flat_2"
+                        " if estimate.part16_tokens_split_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part18_tokens_split_flat_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_split_flat_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_tokens_split_flat_2,"
+                        " tile.d_2 * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_split_flat_2",
+                    "min(min(estimate.part14_tokens_split_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part22_tokens_split_flat_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part19_tokens_split_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part19_tokens_split_flat_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_split_flat_2",
+                    "float(estimate.part22_tokens_split_flat_2 * cdiv(tile.b_2, estimate.part20_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part24_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part15_tokens_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) +"
+                        " (1.0 if estimate.part21_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)), 0.0 +"
+                        " (1.0 if estimate.part18_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23_tokens_split_flat_2 + estimate.part23_tokens_split_flat_2 +"
+                        " fitted.nest_registers * estimate.part23_tokens_split_flat_2), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_split_flat_2)), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tokens_split_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part26_tokens_split_flat_2",
+                    (
+                        "(0.0 + estimate.part6_tokens_split_flat_2 *"
+                        " (0.0 + estimate.part8_tokens_split_flat_2 * 1.0 / 1.0 + estimate.part8_tokens_split_flat_2 *"
+                        " fitted.nest_l1_hit / 1.0) + float(estimate.part10_tokens_split_flat_2) *"
+                        " (0.0 + estimate.part13_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_split_flat_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_tokens_split_flat_2 *"
+                        " (estimate.part7_tokens_split_flat_2"
+                        " if estimate.part12_tokens_split_flat_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part11_tokens_split_flat_2 *"
+                        " (estimate.part12_tokens_split_flat_2"
+                        " if estimate.part11_tokens_split_flat_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " float(estimate.part9_tokens_split_flat_2) *"
+                        " (0.0 + 1.0 * estimate.part11_tokens_split_flat_2 * estimate.part12_tokens_split_flat_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part12_tokens_split_flat_2"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part11_tokens_split_flat_2 *"
+                        " (estimate.part12_tokens_split_flat_2"
+                        " if estimate.part11_tokens_split_flat_2 >= float(stride2.partial_sum_2_tokens_split_flat_2)"
+                        " else 1.0) if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24_tokens_split_flat_2 -"
+                        " min(min(estimate.part24_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_tokens_split_flat_2,"
+                        " estimate.part9_tokens_split_flat_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_split_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_split_flat_2",
+                    "config.stages_2 if estimate.part19_tokens_split_flat_2 > 1 else 1",
+                ),
+                (
+                    "estimate.part29_tokens_split_flat_2",
+                    (
+                        "gcd(16, stride3.partial_sum_2_tokens_split_flat_2, stride1.partial_sum_2_tokens_split_flat_2,"
+                        " D) < 16"
+                    ),
+                ),
+                (
+                    "estimate.part30_tokens_split_flat_2",
+                    (
+                        "gcd(16, stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " S) < 16"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_flat_2 if estimate.part29_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2 if estimate.part30_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_split_flat_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part19_tokens_split_flat_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part33_tokens_split_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part32_tokens_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_tokens_split_flat_2 >"
+                        " estimate.part32_tokens_split_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_tokens_split_flat_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2),"
+                        " estimate.part15_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part15_tokens_split_flat_2,"
+                        " cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part27_tokens_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2),"
+                        " estimate.part21_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part21_tokens_split_flat_2,"
+                        " cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part27_tokens_split_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0"
+                        " if estimate.part28_tokens_split_flat_2 > 1 else 0.0))) +"
+                        " float(estimate.part10_tokens_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_flat_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_tokens_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_flat_2), estimate.part18_tokens_split_flat_2)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part28_tokens_split_flat_2 > 1 else 0.0))) +"
+                        " float(estimate.part9_tokens_split_flat_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_split_flat_2,"
+                        " estimate.part31_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_split_flat_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part19_tokens_split_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22_tokens_split_flat_2))) / 1.0) +"
+                        " (0.0 + float(estimate.part22_tokens_split_flat_2) * estimate.part33_tokens_split_flat_2 *"
+                        " 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part33_tokens_split_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_split_flat_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part34_tokens_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part36_tokens_split_flat_2",
+                    (
+                        "max(estimate.part5_tokens_split_flat_2 /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part24_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part28_tokens_split_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_tokens_split_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part7_tokens_split_flat_2 * 4.0), float(estimate.part28_tokens_split_flat_2 - 1) *"
+                        " (0.0 + estimate.part13_tokens_split_flat_2)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_split_flat_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_split_flat_2 - 1)))",
+                ),
+                ("estimate.part38_tokens_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39_tokens_split_flat_2",
+                    (
+                        "0.0 + estimate.part6_tokens_split_flat_2 * estimate.part37_tokens_split_flat_2 +"
+                        " float(estimate.part10_tokens_split_flat_2) * estimate.part37_tokens_split_flat_2 +"
+                        " float(estimate.part9_tokens_split_flat_2) * (0.0 / estimate.part38_tokens_split_flat_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part38_tokens_split_flat_2) + 1.0 *"
+                        " (0.0 / estimate.part38_tokens_split_flat_2)"
+                    ),
+                ),
+                ("estimate.part40_tokens_split_flat_2", "0.0 + log2(float(estimate.part20_tokens_split_flat_2)) * 1.0"),
+                (
+                    "estimate.part41_tokens_split_flat_2",
+                    "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
+                ),
+                (
+                    "estimate.part42_tokens_split_flat_2",
+                    "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part43_tokens_split_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part44_tokens_split_flat_2", "float(N * S * 4)"),
+                (
+                    "estimate.part45_tokens_split_flat_2",
+                    (
+                        "estimate.part44_tokens_split_flat_2 *"
+                        " max(1.0 - estimate.part2_tokens_split_flat_2 /"
+                        " max(estimate.part44_tokens_split_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part46_tokens_split_flat_2", "float(N * S * bytes_of(T))"),
+                ("estimate.part47_tokens_split_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part48_tokens_split_flat_2",
+                    (
+                        "estimate.part47_tokens_split_flat_2"
+                        " if gcd(16, N * S) < estimate.part47_tokens_split_flat_2 and tile.t_n_2 >= 512"
+                        " and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_split_flat_2",
+                    "tiles(N * S + (estimate.part48_tokens_split_flat_2 - 1), tile.t_n_2)",
+                ),
+                (
+                    "estimate.part50_tokens_split_flat_2",
+                    "float(max(N * S, 1)) / float(cdiv(max(N * S, 1), tile.t_n_2))",
+                ),
+                (
+                    "estimate.part51_tokens_split_flat_2",
+                    "1.0 * estimate.part50_tokens_split_flat_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_tokens_split_flat_2",
+                    (
+                        "min(max(1 if estimate.part48_tokens_split_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and N * S > 0 and N * S % 2 == 1"
+                        " else gcd(16, N * S), 1) if gcd(16, N * S) < 16 else gcd(16, N * S), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part52_tokens_split_flat_2, 4) if stride1.readout == 1"
+                        " else 1, tile.t_n_2), min(estimate.part48_tokens_split_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_split_flat_2",
+                    "max(min(estimate.part53_tokens_split_flat_2, tile.t_n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part55_tokens_split_flat_2",
+                    (
+                        "cdiv(tile.t_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_n_2, estimate.part54_tokens_split_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part52_tokens_split_flat_2, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.t_n_2), min(estimate.part48_tokens_split_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part53_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_tokens_split_flat_2) +"
+                        " (1.0 if estimate.part56_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_tokens_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part55_tokens_split_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_split_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part43_tokens_split_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + 1.0 * estimate.part50_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part50_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_split_flat_2 -"
+                        " min(min(estimate.part57_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms)) *"
+                        " estimate.part58_tokens_split_flat_2 / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_split_flat_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part55_tokens_split_flat_2)"
+                        " if estimate.part48_tokens_split_flat_2 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_tokens_split_flat_2)",
+                ),
+                ("estimate.part62_tokens_split_flat_2", "min(estimate.part52_tokens_split_flat_2, 16 // bytes_of(T))"),
+                ("estimate.part63_tokens_split_flat_2", "min(estimate.part48_tokens_split_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part64_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part62_tokens_split_flat_2 if stride1.dk == 1 else 1, tile.t_n_2),"
+                        " estimate.part63_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part62_tokens_split_flat_2 if stride1.dq == 1 else 1, tile.t_n_2),"
+                        " estimate.part63_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55_tokens_split_flat_2 *"
+                        " (23 + (1 if want_dk else 0) + (1 if want_dq else 0)) + 1) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part53_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part56_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part56_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part64_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part64_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part65_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part65_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part66_tokens_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_split_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part57_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part50_tokens_split_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part50_tokens_split_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part69_tokens_split_flat_2", "0.0 + 1.0 * (1.0 / estimate.part38_tokens_split_flat_2)"),
+                (
+                    "estimate.part70_tokens_split_flat_2",
+                    "float(estimate.part49_tokens_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                (
+                    "estimate.part71_tokens_split_flat_2",
+                    "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part72_tokens_split_flat_2",
+                    "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part71_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part73_tokens_split_flat_2",
+                    (
+                        "next_power_of_2(split.b_2) * estimate.part72_tokens_split_flat_2 *"
+                        " estimate.part71_tokens_split_flat_2"
+                    ),
+                ),
+                ("estimate.part74_tokens_split_flat_2", "float(fit(8, estimate.part73_tokens_split_flat_2 // 512))"),
+                ("estimate.part75_tokens_split_flat_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part76_tokens_split_flat_2", "float(D * S * 4)"),
+                (
+                    "estimate.part77_tokens_split_flat_2",
+                    "tiles(D, estimate.part72_tokens_split_flat_2) * tiles(S, estimate.part71_tokens_split_flat_2)",
+                ),
+                ("estimate.part78_tokens_split_flat_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part79_tokens_split_flat_2",
+                    "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part71_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part80_tokens_split_flat_2",
+                    "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part72_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part81_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part79_tokens_split_flat_2 * estimate.part80_tokens_split_flat_2 *"
+                        " float(max(split.b_2, 1)) * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part82_tokens_split_flat_2",
+                    "1.0 * estimate.part79_tokens_split_flat_2 * estimate.part80_tokens_split_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part83_tokens_split_flat_2",
+                    (
+                        "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
+                        " if stride1.partial_sum_tokens_split_flat_2 == 1 else 1, next_power_of_2(split.b_2))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_split_flat_2",
+                    "fit(8, estimate.part73_tokens_split_flat_2 // 512) * gpu.warp_size",
+                ),
+                (
+                    "estimate.part85_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, split.b_2) < 16"
+                        " else gcd(16, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, split.b_2), 16, 4)"
+                        " if stride3.partial_sum_2_tokens_split_flat_2 == 1 else 1, next_power_of_2(split.b_2)),"
+                        " min(min(1 if estimate.part29_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1"
+                        " else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if estimate.part30_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                        " else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part85_tokens_split_flat_2, estimate.part73_tokens_split_flat_2 //"
+                        " estimate.part84_tokens_split_flat_2), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_split_flat_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part84_tokens_split_flat_2 *"
+                        " estimate.part86_tokens_split_flat_2, estimate.part72_tokens_split_flat_2 *"
+                        " estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_split_flat_2",
+                    (
+                        "cdiv(estimate.part71_tokens_split_flat_2,"
+                        " min(estimate.part84_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2, estimate.part86_tokens_split_flat_2))) *"
+                        " cdiv(estimate.part72_tokens_split_flat_2,"
+                        " min(estimate.part72_tokens_split_flat_2,"
+                        " cdiv(estimate.part84_tokens_split_flat_2 * estimate.part86_tokens_split_flat_2,"
+                        " estimate.part71_tokens_split_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part89_tokens_split_flat_2",
+                    (
+                        "estimate.part88_tokens_split_flat_2 *"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part90_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part91_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part83_tokens_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)) +"
+                        " (1.0 if estimate.part85_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part89_tokens_split_flat_2) +"
+                        " (1.0 if estimate.part90_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part88_tokens_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2),"
+                        " estimate.part89_tokens_split_flat_2, estimate.part88_tokens_split_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part92_tokens_split_flat_2",
+                    (
+                        "min(min(estimate.part91_tokens_split_flat_2, 255.0), rate.registers /"
+                        " float(estimate.part84_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_split_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part78_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_tokens_split_flat_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part81_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b_2, 1))"
+                        " if stride3.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part80_tokens_split_flat_2 *"
+                        " (float(max(split.b_2, 1)) if estimate.part80_tokens_split_flat_2 >="
+                        " float(stride3.partial_sum_2_tokens_split_flat_2) else 1.0)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.partial_sum_2_tokens_split_flat_2)"
+                        " else 1.0) if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part82_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part80_tokens_split_flat_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part82_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part80_tokens_split_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part91_tokens_split_flat_2 -"
+                        " estimate.part92_tokens_split_flat_2) * float(estimate.part84_tokens_split_flat_2) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms)) *"
+                        " estimate.part93_tokens_split_flat_2 / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part88_tokens_split_flat_2)",
+                ),
+                ("estimate.part96_tokens_split_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part97_tokens_split_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part98_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part96_tokens_split_flat_2 < 16"
+                        " else estimate.part96_tokens_split_flat_2, 16, 4) if stride2.dlog_rate == 1"
+                        " else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if estimate.part97_tokens_split_flat_2 < 16"
+                        " else estimate.part97_tokens_split_flat_2, 16, 4) if stride1.dlog_rate == 1"
+                        " else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part99_tokens_split_flat_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part86_tokens_split_flat_2,"
+                        " estimate.part72_tokens_split_flat_2 * estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_split_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part99_tokens_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part87_tokens_split_flat_2 >"
+                        " estimate.part99_tokens_split_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part101_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part88_tokens_split_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2) * 3 +"
+                        " estimate.part89_tokens_split_flat_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
+                        " estimate.part87_tokens_split_flat_2), estimate.part83_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part83_tokens_split_flat_2,"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part84_tokens_split_flat_2)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part89_tokens_split_flat_2,"
+                        " estimate.part85_tokens_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part88_tokens_split_flat_2,"
+                        " estimate.part90_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part90_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2 * estimate.part72_tokens_split_flat_2,"
+                        " estimate.part84_tokens_split_flat_2)) == estimate.part86_tokens_split_flat_2"
+                        " else estimate.part95_tokens_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part88_tokens_split_flat_2,"
+                        " estimate.part98_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part98_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2 * estimate.part72_tokens_split_flat_2,"
+                        " estimate.part84_tokens_split_flat_2)) == estimate.part86_tokens_split_flat_2"
+                        " else estimate.part95_tokens_split_flat_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part100_tokens_split_flat_2 * 1.0 +"
+                        " float(estimate.part88_tokens_split_flat_2) * estimate.part100_tokens_split_flat_2 * 1.0) +"
+                        " 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part102_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms) *"
+                        " estimate.part84_tokens_split_flat_2) * estimate.part101_tokens_split_flat_2 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part103_tokens_split_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part92_tokens_split_flat_2, rate.threads) /"
+                        " float(estimate.part84_tokens_split_flat_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part78_tokens_split_flat_2 + estimate.part81_tokens_split_flat_2 +"
+                        " estimate.part82_tokens_split_flat_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part104_tokens_split_flat_2",
+                    "float(estimate.part77_tokens_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("launch.elements_tokens_row_2", "max(tile.t_2 * tile.n_2, next_power_of_2(B) * tile.d_2 * tile.n_2)"),
                 (
                     "estimate.part0_tokens_row_2",
@@ -2949,6 +4328,761 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part74_tokens_2", "float(estimate.part42_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("stride1.partial_sum_tokens_split_2", "1 if split.b_2 > 1 else 0"),
+                ("stride3.partial_sum_2_tokens_split_2", "D * S if split.b_2 > 1 else 0"),
+                ("stride2.partial_sum_2_tokens_split_2", "S if D > 1 else 0"),
+                ("stride1.partial_sum_2_tokens_split_2", "1 if S > 1 else 0"),
+                ("launch.elements_tokens_split_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_split_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_split_2", "float(B * D * S * 4)"),
+                (
+                    "estimate.part2_tokens_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_tokens_split_2", "float(split.b_2 * D * S * 4)"),
+                ("estimate.part4_tokens_split_2", "max(float(split.b_2 * 4), 1.0)"),
+                ("estimate.part5_tokens_split_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
+                ("estimate.part6_tokens_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_tokens_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part8_tokens_split_2",
+                    (
+                        "1.0 * estimate.part7_tokens_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_tokens_split_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part9_tokens_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                (
+                    "estimate.part10_tokens_split_2",
+                    "estimate.part9_tokens_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)",
+                ),
+                ("estimate.part11_tokens_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_tokens_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part13_tokens_split_2",
+                    (
+                        "1.0 * estimate.part11_tokens_split_2 * estimate.part12_tokens_split_2 *"
+                        " estimate.part7_tokens_split_2 * 4.0"
+                    ),
+                ),
+                ("estimate.part14_tokens_split_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part15_tokens_split_2",
+                    "min(min(estimate.part14_tokens_split_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part16_tokens_split_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_tokens_split_2,"
+                        " stride2.partial_sum_2_tokens_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_split_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_2 == 1 and S > 0"
+                        " and S % 2 == 1 else estimate.part16_tokens_split_2"
+                        " if estimate.part16_tokens_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_split_2",
+                    (
+                        "max(min(estimate.part18_tokens_split_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_split_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_tokens_split_2, tile.d_2"
+                        " * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_split_2",
+                    "min(min(estimate.part14_tokens_split_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part22_tokens_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part19_tokens_split_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part19_tokens_split_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_split_2",
+                    "float(estimate.part22_tokens_split_2 * cdiv(tile.b_2, estimate.part20_tokens_split_2))",
+                ),
+                (
+                    "estimate.part24_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part15_tokens_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) +"
+                        " (1.0 if estimate.part21_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)), 0.0 +"
+                        " (1.0 if estimate.part18_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23_tokens_split_2 + estimate.part23_tokens_split_2 + fitted.nest_registers *"
+                        " estimate.part23_tokens_split_2), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_split_2)), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tokens_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part26_tokens_split_2",
+                    (
+                        "(0.0 + estimate.part6_tokens_split_2 *"
+                        " (0.0 + estimate.part8_tokens_split_2 * 1.0 / 1.0 + estimate.part8_tokens_split_2 *"
+                        " fitted.nest_l1_hit / 1.0) + float(estimate.part10_tokens_split_2) *"
+                        " (0.0 + estimate.part13_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_split_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_tokens_split_2 *"
+                        " (estimate.part7_tokens_split_2 if estimate.part12_tokens_split_2 >="
+                        " float(stride3.total_last) else 1.0) if stride2.total_last == 1 else 1.0),"
+                        " estimate.part11_tokens_split_2 *"
+                        " (estimate.part12_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " float(estimate.part9_tokens_split_2) *"
+                        " (0.0 + 1.0 * estimate.part11_tokens_split_2 * estimate.part12_tokens_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12_tokens_split_2"
+                        " if stride2.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part12_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride1.partial_sum_2_tokens_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24_tokens_split_2 -"
+                        " min(min(estimate.part24_tokens_split_2, 255.0), estimate.part25_tokens_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_tokens_split_2,"
+                        " estimate.part9_tokens_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_split_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2))"
+                    ),
+                ),
+                ("estimate.part28_tokens_split_2", "config.stages_2 if estimate.part19_tokens_split_2 > 1 else 1"),
+                (
+                    "estimate.part29_tokens_split_2",
+                    "gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D) < 16",
+                ),
+                (
+                    "estimate.part30_tokens_split_2",
+                    "gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S) < 16",
+                ),
+                (
+                    "estimate.part31_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_2 if estimate.part29_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D),"
+                        " 16, 4) if stride2.partial_sum_2_tokens_split_2 == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_2 if estimate.part30_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S),"
+                        " 16, 4) if stride1.partial_sum_2_tokens_split_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_split_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part19_tokens_split_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part33_tokens_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part32_tokens_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_tokens_split_2 > estimate.part32_tokens_split_2"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_tokens_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part20_tokens_split_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_2),"
+                        " estimate.part15_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part15_tokens_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part27_tokens_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_2),"
+                        " estimate.part21_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part21_tokens_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part27_tokens_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0"
+                        " if estimate.part28_tokens_split_2 > 1 else 0.0))) + float(estimate.part10_tokens_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_split_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_tokens_split_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_2), estimate.part18_tokens_split_2)) / 1.0) +"
+                        " 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part28_tokens_split_2 > 1 else 0.0))) +"
+                        " float(estimate.part9_tokens_split_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_split_2,"
+                        " estimate.part31_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_split_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part19_tokens_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22_tokens_split_2))) / 1.0) +"
+                        " (0.0 + float(estimate.part22_tokens_split_2) * estimate.part33_tokens_split_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part33_tokens_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_split_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part34_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part36_tokens_split_2",
+                    (
+                        "max(estimate.part5_tokens_split_2 /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part24_tokens_split_2, 255.0), estimate.part25_tokens_split_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part28_tokens_split_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_tokens_split_2 * 4.0 + 1.0 * estimate.part7_tokens_split_2 *"
+                        " 4.0), float(estimate.part28_tokens_split_2 - 1) * (0.0 + estimate.part13_tokens_split_2)),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_split_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_split_2 - 1)))",
+                ),
+                ("estimate.part38_tokens_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39_tokens_split_2",
+                    (
+                        "0.0 + estimate.part6_tokens_split_2 * estimate.part37_tokens_split_2 +"
+                        " float(estimate.part10_tokens_split_2) * estimate.part37_tokens_split_2 +"
+                        " float(estimate.part9_tokens_split_2) * (0.0 / estimate.part38_tokens_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part38_tokens_split_2) + 1.0 *"
+                        " (0.0 / estimate.part38_tokens_split_2)"
+                    ),
+                ),
+                ("estimate.part40_tokens_split_2", "0.0 + log2(float(estimate.part20_tokens_split_2)) * 1.0"),
+                ("estimate.part41_tokens_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42_tokens_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_tokens_split_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part44_tokens_split_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part45_tokens_split_2",
+                    (
+                        "float(estimate.part44_tokens_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_tokens_split_2 /"
+                        " max(float(estimate.part44_tokens_split_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part46_tokens_split_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part47_tokens_split_2",
+                    (
+                        "estimate.part46_tokens_split_2 if gcd(16, S, stride2.readout) <"
+                        " estimate.part46_tokens_split_2 and tile.n_2 >= 512 and S > 0 and stride1.readout == 1"
+                        " and aligned.readout > 0 and stride2.readout >= 0 and stride1.readout_2 == 1"
+                        " and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2 and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_split_2",
+                    "tiles(N, tile.t_2) * tiles(S + (estimate.part47_tokens_split_2 - 1), tile.n_2)",
+                ),
+                ("estimate.part49_tokens_split_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part50_tokens_split_2",
+                    "1.0 * estimate.part11_tokens_split_2 * estimate.part49_tokens_split_2 * 4.0",
+                ),
+                (
+                    "estimate.part51_tokens_split_2",
+                    "1.0 * estimate.part11_tokens_split_2 * estimate.part49_tokens_split_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_tokens_split_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_split_2",
+                    (
+                        "max(1 if estimate.part47_tokens_split_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part52_tokens_split_2 if estimate.part52_tokens_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if gcd(16, stride1.readout, N) < 16"
+                        " else gcd(16, stride1.readout, N), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_tokens_split_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2),"
+                        " min(estimate.part47_tokens_split_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_split_2",
+                    (
+                        "max(min(estimate.part54_tokens_split_2, tile.t_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_split_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part55_tokens_split_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part55_tokens_split_2))) * estimate.part56_tokens_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_tokens_split_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2),"
+                        " min(estimate.part47_tokens_split_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part54_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_split_2) +"
+                        " (1.0 if estimate.part58_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part57_tokens_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part43_tokens_split_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + estimate.part50_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2 if estimate.part11_tokens_split_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2 if estimate.part11_tokens_split_2 >= float(stride2.dq)"
+                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_split_2 -"
+                        " min(min(estimate.part59_tokens_split_2, 255.0), estimate.part25_tokens_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part48_tokens_split_2, gpu.sms)) * estimate.part60_tokens_split_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_split_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part57_tokens_split_2)"
+                        " if estimate.part47_tokens_split_2 > 1 else 0.0"
+                    ),
+                ),
+                ("estimate.part63_tokens_split_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part64_tokens_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part57_tokens_split_2)",
+                ),
+                ("estimate.part65_tokens_split_2", "gcd(16, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part66_tokens_split_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part67_tokens_split_2", "min(estimate.part47_tokens_split_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part68_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if estimate.part65_tokens_split_2 < 16"
+                        " else estimate.part65_tokens_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part53_tokens_split_2"
+                        " if estimate.part66_tokens_split_2 < 16"
+                        " else estimate.part66_tokens_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.n_2), estimate.part67_tokens_split_2)"
+                    ),
+                ),
+                ("estimate.part69_tokens_split_2", "gcd(16, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part70_tokens_split_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part71_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if estimate.part69_tokens_split_2 < 16"
+                        " else estimate.part69_tokens_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part53_tokens_split_2"
+                        " if estimate.part70_tokens_split_2 < 16"
+                        " else estimate.part70_tokens_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.n_2), estimate.part67_tokens_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56_tokens_split_2 + 1 +"
+                        " estimate.part57_tokens_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part54_tokens_split_2)) + estimate.part62_tokens_split_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part58_tokens_split_2)) + estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part58_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part68_tokens_split_2)) + estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part68_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 if want_dk"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_split_2, estimate.part71_tokens_split_2)) +"
+                        " estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part71_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 if want_dq"
+                        " else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part48_tokens_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part72_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_split_2",
+                    (
+                        "max(float(cdiv(estimate.part48_tokens_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part59_tokens_split_2, 255.0), estimate.part25_tokens_split_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part50_tokens_split_2 + estimate.part50_tokens_split_2), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_tokens_split_2", "0.0 + 1.0 * (1.0 / estimate.part38_tokens_split_2)"),
+                (
+                    "estimate.part76_tokens_split_2",
+                    "float(estimate.part48_tokens_split_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part77_tokens_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
+                (
+                    "estimate.part78_tokens_split_2",
+                    "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part77_tokens_split_2))",
+                ),
+                (
+                    "estimate.part79_tokens_split_2",
+                    "next_power_of_2(split.b_2) * estimate.part78_tokens_split_2 * estimate.part77_tokens_split_2",
+                ),
+                ("estimate.part80_tokens_split_2", "float(fit(8, estimate.part79_tokens_split_2 // 512))"),
+                ("estimate.part81_tokens_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part82_tokens_split_2", "float(D * S * 4)"),
+                (
+                    "estimate.part83_tokens_split_2",
+                    "tiles(D, estimate.part78_tokens_split_2) * tiles(S, estimate.part77_tokens_split_2)",
+                ),
+                ("estimate.part84_tokens_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part85_tokens_split_2",
+                    "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part77_tokens_split_2))",
+                ),
+                (
+                    "estimate.part86_tokens_split_2",
+                    "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part78_tokens_split_2))",
+                ),
+                (
+                    "estimate.part87_tokens_split_2",
+                    (
+                        "1.0 * estimate.part85_tokens_split_2 * estimate.part86_tokens_split_2 *"
+                        " float(max(split.b_2, 1)) * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_split_2",
+                    "1.0 * estimate.part85_tokens_split_2 * estimate.part86_tokens_split_2 * 4.0",
+                ),
+                (
+                    "estimate.part89_tokens_split_2",
+                    (
+                        "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
+                        " if stride1.partial_sum_tokens_split_2 == 1 else 1, next_power_of_2(split.b_2))"
+                    ),
+                ),
+                ("estimate.part90_tokens_split_2", "fit(8, estimate.part79_tokens_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part91_tokens_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum_2_tokens_split_2,"
+                        " stride1.partial_sum_2_tokens_split_2, split.b_2) < 16"
+                        " else gcd(16, stride2.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2,"
+                        " split.b_2), 16, 4) if stride3.partial_sum_2_tokens_split_2 == 1"
+                        " else 1, next_power_of_2(split.b_2)),"
+                        " min(min(1 if estimate.part29_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D),"
+                        " 16, 4) if stride2.partial_sum_2_tokens_split_2 == 1 else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if estimate.part30_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S),"
+                        " 16, 4) if stride1.partial_sum_2_tokens_split_2 == 1 else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part92_tokens_split_2",
+                    (
+                        "max(min(estimate.part91_tokens_split_2, estimate.part79_tokens_split_2 //"
+                        " estimate.part90_tokens_split_2), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part90_tokens_split_2 *"
+                        " estimate.part92_tokens_split_2, estimate.part78_tokens_split_2 *"
+                        " estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_split_2",
+                    (
+                        "cdiv(estimate.part77_tokens_split_2,"
+                        " min(estimate.part90_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2, estimate.part92_tokens_split_2))) *"
+                        " cdiv(estimate.part78_tokens_split_2,"
+                        " min(estimate.part78_tokens_split_2,"
+                        " cdiv(estimate.part90_tokens_split_2 * estimate.part92_tokens_split_2,"
+                        " estimate.part77_tokens_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_split_2",
+                    "estimate.part94_tokens_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)",
+                ),
+                (
+                    "estimate.part96_tokens_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part97_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part89_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)) +"
+                        " (1.0 if estimate.part91_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part95_tokens_split_2) +"
+                        " (1.0 if estimate.part96_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94_tokens_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2),"
+                        " estimate.part95_tokens_split_2, estimate.part94_tokens_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part98_tokens_split_2",
+                    (
+                        "min(min(estimate.part97_tokens_split_2, 255.0), rate.registers /"
+                        " float(estimate.part90_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part99_tokens_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part84_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_tokens_split_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part87_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b_2, 1))"
+                        " if stride3.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part86_tokens_split_2 *"
+                        " (float(max(split.b_2, 1)) if estimate.part86_tokens_split_2 >="
+                        " float(stride3.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride2.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride1.partial_sum_2_tokens_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part88_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part86_tokens_split_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part88_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part86_tokens_split_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part97_tokens_split_2 - estimate.part98_tokens_split_2)"
+                        " * float(estimate.part90_tokens_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part83_tokens_split_2, gpu.sms)) * estimate.part99_tokens_split_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part101_tokens_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94_tokens_split_2)",
+                ),
+                ("estimate.part102_tokens_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part103_tokens_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part104_tokens_split_2",
+                    (
+                        "max(min(min(1 if estimate.part102_tokens_split_2 < 16"
+                        " else estimate.part102_tokens_split_2, 16, 4) if stride2.dlog_rate == 1"
+                        " else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if estimate.part103_tokens_split_2 < 16"
+                        " else estimate.part103_tokens_split_2, 16, 4) if stride1.dlog_rate == 1"
+                        " else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part105_tokens_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part92_tokens_split_2,"
+                        " estimate.part78_tokens_split_2 * estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part106_tokens_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part105_tokens_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part93_tokens_split_2 >"
+                        " estimate.part105_tokens_split_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part107_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part94_tokens_split_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2) * 3 +"
+                        " estimate.part95_tokens_split_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
+                        " estimate.part93_tokens_split_2), estimate.part89_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part89_tokens_split_2,"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part90_tokens_split_2)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part95_tokens_split_2,"
+                        " estimate.part91_tokens_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part94_tokens_split_2,"
+                        " estimate.part96_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part96_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2 * estimate.part78_tokens_split_2,"
+                        " estimate.part90_tokens_split_2)) == estimate.part92_tokens_split_2"
+                        " else estimate.part101_tokens_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part94_tokens_split_2,"
+                        " estimate.part104_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part104_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2 * estimate.part78_tokens_split_2,"
+                        " estimate.part90_tokens_split_2)) == estimate.part92_tokens_split_2"
+                        " else estimate.part101_tokens_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part106_tokens_split_2 * 1.0 + float(estimate.part94_tokens_split_2) *"
+                        " estimate.part106_tokens_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part108_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part83_tokens_split_2, gpu.sms) * estimate.part90_tokens_split_2) *"
+                        " estimate.part107_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part109_tokens_split_2",
+                    (
+                        "max(float(cdiv(estimate.part83_tokens_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part98_tokens_split_2, rate.threads) /"
+                        " float(estimate.part90_tokens_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part84_tokens_split_2 + estimate.part87_tokens_split_2 +"
+                        " estimate.part88_tokens_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part110_tokens_split_2",
+                    "float(estimate.part83_tokens_split_2) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("stride1.partial_sum_split_2", "1 if split.b_2 > 1 else 0"),
                 ("stride3.partial_sum_2_split_2", "D * S if split.b_2 > 1 else 0"),
                 ("stride2.partial_sum_2_split_2", "S if D > 1 else 0"),
@@ -3208,11 +5342,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part46_split_2", "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part47_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part48_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part47_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part48_split_2", "float(cdiv(cdiv(estimate.part47_split_2, tile.t_2), split.t_2))"),
                 (
                     "estimate.part49_split_2",
-                    "float(estimate.part48_split_2) / float(cdiv(estimate.part48_split_2, tile.t_2))",
+                    "float(max(estimate.part47_split_2, 1)) / float(cdiv(max(estimate.part47_split_2, 1), tile.t_2))",
                 ),
                 ("estimate.part50_split_2", "1.0 * estimate.part11_split_2 * estimate.part49_split_2 * 4.0"),
                 (
@@ -3278,7 +5412,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part59_split_2",
                     (
-                        "(0.0 + float(estimate.part47_split_2) *"
+                        "(0.0 + estimate.part48_split_2 *"
                         " (0.0 + estimate.part50_split_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_split_2"
                         " if stride2.readout == 1 else 1.0), estimate.part11_split_2 *"
@@ -3298,7 +5432,8 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part58_split_2 -"
                         " min(min(estimate.part58_split_2, 255.0), estimate.part26_split_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part47_split_2, 1)))) /"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part47_split_2, tile.t_2), split.t_2), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -3337,7 +5472,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part70_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part47_split_2) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part48_split_2 *"
                         " (fitted.nest_issue * float(estimate.part56_split_2 * 4) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part54_split_2)) /"
                         " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part57_split_2)) +"
@@ -3375,8 +5510,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part73_split_2",
                     (
-                        "0.0 + float(estimate.part47_split_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part69_split_2 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part48_split_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part69_split_2 - 1)))) + 1.0 *"
                         " (0.0 / estimate.part39_split_2)"
                     ),
                 ),
@@ -3602,334 +5737,762 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3_row_2", "float(min(S * D * B, B * D * S) * 4)"),
                 ("estimate.part4_row_2", "float(min(S * D, D * S) * 4)"),
                 ("estimate.part5_row_2", "float(cdiv(tiles(S, tile.n_2), gpu.sms))"),
-                ("estimate.part6_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                ("estimate.part6_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
                 ("estimate.part7_row_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part8_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part9_row_2", "float(estimate.part8_row_2) / float(cdiv(estimate.part8_row_2, tile.t_2))"),
-                ("estimate.part10_row_2", "1.0 * float(max(B + 1, 1)) * estimate.part7_row_2 * estimate.part9_row_2"),
-                ("estimate.part11_row_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
-                    "estimate.part12_row_2",
+                    "estimate.part8_row_2",
+                    "float(max(estimate.part6_row_2, 1)) / float(cdiv(max(estimate.part6_row_2, 1), tile.t_2))",
+                ),
+                ("estimate.part9_row_2", "1.0 * float(max(B + 1, 1)) * estimate.part7_row_2 * estimate.part8_row_2"),
+                ("estimate.part10_row_2", "1.0 * float(max(B, 1)) * 4.0"),
+                (
+                    "estimate.part11_row_2",
                     (
-                        "estimate.part11_row_2 * (1.0 + fitted.nest_load_run /"
+                        "estimate.part10_row_2 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
                     ),
                 ),
-                ("estimate.part13_row_2", "1.0 * estimate.part7_row_2 * float(max(D, 1))"),
-                ("estimate.part14_row_2", "estimate.part13_row_2 * float(max(B, 1)) * 4.0"),
-                ("estimate.part15_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                ("estimate.part12_row_2", "1.0 * estimate.part7_row_2 * float(max(D, 1))"),
+                ("estimate.part13_row_2", "estimate.part12_row_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part14_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
-                    "estimate.part16_row_2",
-                    "min(min(estimate.part15_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                    "estimate.part15_row_2",
+                    "min(min(estimate.part14_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
-                    "estimate.part17_row_2",
+                    "estimate.part16_row_2",
                     (
                         "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last, stride2.total_last,"
                         " stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq if want_dq"
                         " else 0, stride2.dlog_rate if want_dlog_rate else 0)"
                     ),
                 ),
-                ("estimate.part18_row_2", "max(estimate.part17_row_2 if estimate.part17_row_2 < 16 else 1, 1)"),
+                ("estimate.part17_row_2", "max(estimate.part16_row_2 if estimate.part16_row_2 < 16 else 1, 1)"),
+                (
+                    "estimate.part18_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
+                    ),
+                ),
                 (
                     "estimate.part19_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part18_row_2 if gcd(16, stride2.readout, S) < 16"
-                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
+                        "max(min(estimate.part18_row_2, max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1),"
+                        " next_power_of_2(B) * next_power_of_2(D) * tile.n_2) // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part20_row_2",
                     (
-                        "max(min(estimate.part19_row_2, max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1),"
-                        " next_power_of_2(B) * next_power_of_2(D) * tile.n_2) // (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part21_row_2",
-                    (
-                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
                         " next_power_of_2(D) * tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part22_row_2",
-                    "min(min(estimate.part15_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                    "estimate.part21_row_2",
+                    "min(min(estimate.part14_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
-                    "estimate.part23_row_2",
+                    "estimate.part22_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2"
+                        "max(min(min(estimate.part17_row_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part18_row_2 if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part18_row_2 if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part24_row_2",
+                    "estimate.part23_row_2",
                     (
-                        "cdiv(tile.n_2, min(tile.n_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        "cdiv(tile.n_2, min(tile.n_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
                         " next_power_of_2(B + 1))))"
                     ),
                 ),
                 (
-                    "estimate.part25_row_2",
+                    "estimate.part24_row_2",
                     (
-                        "estimate.part24_row_2 * cdiv(next_power_of_2(D),"
-                        " min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        "estimate.part23_row_2 * cdiv(next_power_of_2(D),"
+                        " min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
                         " tile.n_2)))"
                     ),
                 ),
-                ("estimate.part26_row_2", "estimate.part25_row_2 * cdiv(next_power_of_2(B), estimate.part21_row_2)"),
+                ("estimate.part25_row_2", "estimate.part24_row_2 * cdiv(next_power_of_2(B), estimate.part20_row_2)"),
                 (
-                    "estimate.part27_row_2",
+                    "estimate.part26_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.log_rate, D) < 16"
                         " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part18_row_2"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part17_row_2"
                         " if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
                         " if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part28_row_2",
+                    "estimate.part27_row_2",
                     (
                         "cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
                         " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)"
                     ),
                 ),
                 (
+                    "estimate.part28_row_2",
+                    (
+                        "cdiv(cdiv(max(B + 1, 1), estimate.part27_row_2) * estimate.part27_row_2,"
+                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part19_row_2)))"
+                    ),
+                ),
+                (
                     "estimate.part29_row_2",
                     (
-                        "cdiv(cdiv(max(B + 1, 1), estimate.part28_row_2) * estimate.part28_row_2,"
-                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part20_row_2)))"
+                        "estimate.part28_row_2 * estimate.part23_row_2 *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
+                        " tile.n_2 * next_power_of_2(B + 1))))"
                     ),
                 ),
                 (
                     "estimate.part30_row_2",
                     (
-                        "estimate.part29_row_2 * estimate.part24_row_2 *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
-                        " tile.n_2 * next_power_of_2(B + 1))))"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part31_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part18_row_2 if gcd(16, stride2.readout_2, S) < 16"
-                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
+                        "16.0 + (0.0 + (1.0 if estimate.part15_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2)) +"
+                        " (1.0 if estimate.part21_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2)) +"
+                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_row_2) + (1.0 if estimate.part26_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part24_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part25_row_2, estimate.part24_row_2))) +"
+                        " (0.0 + (1.0 if estimate.part18_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_row_2) + (1.0 if estimate.part30_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part29_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part29_row_2))"
                     ),
                 ),
                 (
                     "estimate.part32_row_2",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part16_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2)) +"
-                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2)) +"
-                        " (1.0 if estimate.part23_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_row_2) + (1.0 if estimate.part27_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(cdiv(next_power_of_2(B), estimate.part21_row_2),"
-                        " estimate.part26_row_2, estimate.part25_row_2))) +"
-                        " (0.0 + (1.0 if estimate.part19_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_row_2) + (1.0 if estimate.part31_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part30_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part30_row_2))"
-                    ),
+                    "min(min(estimate.part31_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part33_row_2",
-                    "min(min(estimate.part32_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34_row_2",
                     (
-                        "(0.0 + float(estimate.part6_row_2) *"
-                        " (0.0 + estimate.part10_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_2"
+                        "(0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
                         " if stride2.readout == 1 else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_2"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
                         " if stride2.readout_2 == 1 else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.readout_2) else 1.0)"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.readout_2) else 1.0)"
                         " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part10_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9_row_2 if stride2.dk == 1"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dk == 1"
                         " else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.dk) else 1.0)"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part10_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9_row_2 if stride2.dq == 1"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dq == 1"
                         " else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.dq) else 1.0)"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part12_row_2 * (fitted.nest_l1_hit"
+                        " (0.0 + estimate.part11_row_2 * (fitted.nest_l1_hit"
                         " if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part12_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part14_row_2 *"
+                        " estimate.part11_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part13_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
                         " if stride3.total_last == 1 else 1.0), float(max(D, 1)) *"
                         " (float(max(B, 1)) if float(max(D, 1)) >= float(stride3.total_last) else 1.0)"
                         " if stride2.total_last == 1 else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.total_last) else 1.0)"
-                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 * 4.0 *"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(D, 1)) if stride2.log_rate == 1"
                         " else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.log_rate) else 1.0)"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part13_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part12_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, float(max(D, 1)) if stride2.dlog_rate == 1 else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.dlog_rate) else 1.0)"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part32_row_2 - estimate.part33_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part6_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part31_row_2 - estimate.part32_row_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part6_row_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part35_row_2",
+                    "estimate.part34_row_2",
                     "cdiv(next_power_of_2(B + 1) * tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part36_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_row_2)",
+                    "estimate.part35_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_row_2)",
                 ),
-                ("estimate.part37_row_2", "gcd(16, stride1.dk if want_dk else 0)"),
-                ("estimate.part38_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part36_row_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part37_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
                 (
-                    "estimate.part39_row_2",
+                    "estimate.part38_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if estimate.part37_row_2 < 16"
-                        " else estimate.part37_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part18_row_2 if estimate.part38_row_2 < 16"
-                        " else estimate.part38_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part17_row_2 if estimate.part36_row_2 < 16"
+                        " else estimate.part36_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part37_row_2 < 16"
+                        " else estimate.part37_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part40_row_2", "gcd(16, stride1.dq if want_dq else 0)"),
-                ("estimate.part41_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                ("estimate.part39_row_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part40_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
                 (
-                    "estimate.part42_row_2",
+                    "estimate.part41_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if estimate.part40_row_2 < 16"
-                        " else estimate.part40_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part18_row_2 if estimate.part41_row_2 < 16"
-                        " else estimate.part41_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part17_row_2 if estimate.part39_row_2 < 16"
+                        " else estimate.part39_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part40_row_2 < 16"
+                        " else estimate.part40_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part43_row_2", "config.stages_2 if estimate.part20_row_2 > 1 else 1"),
-                ("estimate.part44_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
+                ("estimate.part42_row_2", "config.stages_2 if estimate.part19_row_2 > 1 else 1"),
+                ("estimate.part43_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part45_row_2",
+                    "estimate.part44_row_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2))"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2))"
                     ),
                 ),
-                ("estimate.part46_row_2", "cdiv(tile.n_2 * next_power_of_2(D), config.warps_2 * gpu.warp_size)"),
+                ("estimate.part45_row_2", "cdiv(tile.n_2 * next_power_of_2(D), config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part47_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_row_2)",
+                    "estimate.part46_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24_row_2)",
                 ),
-                ("estimate.part48_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part49_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                ("estimate.part47_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part48_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part49_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if estimate.part47_row_2 < 16"
+                        " else estimate.part47_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part17_row_2 if estimate.part48_row_2 < 16"
+                        " else estimate.part48_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
                 (
                     "estimate.part50_row_2",
                     (
-                        "max(min(min(estimate.part18_row_2 if estimate.part48_row_2 < 16"
-                        " else estimate.part48_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part18_row_2 if estimate.part49_row_2 < 16"
-                        " else estimate.part49_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part19_row_2, next_power_of_2(D) *"
+                        " tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part51_row_2",
                     (
-                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part20_row_2, next_power_of_2(D) *"
-                        " tile.n_2))"
+                        "fitted.nest_shuffle * log2(float(estimate.part50_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_row_2 > estimate.part50_row_2 else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part52_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part51_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part21_row_2 > estimate.part51_row_2 else 0.0)"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (fitted.nest_issue * float(estimate.part29_row_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part18_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part30_row_2)) +"
+                        " (0.0 if min(estimate.part30_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part38_row_2)) +"
+                        " (0.0 if min(estimate.part38_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part29_row_2, estimate.part41_row_2)) +"
+                        " (0.0 if min(estimate.part41_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part42_row_2 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part24_row_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part20_row_2) * 7 +"
+                        " estimate.part25_row_2 * 3 + estimate.part28_row_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part15_row_2)) + (0.0 if min(estimate.part15_row_2, estimate.part43_row_2) == 0"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part21_row_2)) + (0.0 if min(estimate.part21_row_2, estimate.part43_row_2) == 0"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part22_row_2)) +"
+                        " (0.0 if min(estimate.part22_row_2,"
+                        " cdiv(tile.n_2 * next_power_of_2(D) * next_power_of_2(B), config.warps_2 * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_row_2))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part24_row_2, estimate.part26_row_2)) +"
+                        " (0.0 if min(estimate.part26_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part24_row_2, estimate.part49_row_2)) +"
+                        " (0.0 if min(estimate.part49_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part51_row_2 * 1.0 + float(estimate.part24_row_2) *"
+                        " estimate.part51_row_2 * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part53_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part30_row_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part19_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part31_row_2)) +"
-                        " (0.0 if min(estimate.part31_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part39_row_2)) +"
-                        " (0.0 if min(estimate.part39_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
-                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part30_row_2, estimate.part42_row_2)) +"
-                        " (0.0 if min(estimate.part42_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
-                        " / 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43_row_2 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part25_row_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part21_row_2) * 7 +"
-                        " estimate.part26_row_2 * 3 + estimate.part29_row_2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part21_row_2),"
-                        " estimate.part16_row_2)) + (0.0 if min(estimate.part16_row_2, estimate.part44_row_2) == 0"
-                        " else estimate.part45_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part21_row_2),"
-                        " estimate.part22_row_2)) + (0.0 if min(estimate.part22_row_2, estimate.part44_row_2) == 0"
-                        " else estimate.part45_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_row_2, estimate.part23_row_2)) +"
-                        " (0.0 if min(estimate.part23_row_2,"
-                        " cdiv(tile.n_2 * next_power_of_2(D) * next_power_of_2(B), config.warps_2 * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_row_2))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part27_row_2)) +"
-                        " (0.0 if min(estimate.part27_row_2, estimate.part46_row_2) == 0 else estimate.part47_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part50_row_2)) +"
-                        " (0.0 if min(estimate.part50_row_2, estimate.part46_row_2) == 0 else estimate.part47_row_2))"
-                        " / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part52_row_2 * 1.0 + float(estimate.part25_row_2) *"
-                        " estimate.part52_row_2 * 1.0) + 0.0))"
+                        "float(cdiv(tiles(S, tile.n_2), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part52_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part54_row_2",
                     (
-                        "float(cdiv(tiles(S, tile.n_2), gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part53_row_2 / rate.lanes / rate.clock"
+                        "max(estimate.part5_row_2 / max(min(min(min(rate.registers / estimate.part32_row_2,"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part42_row_2 - 1) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * 4.0), 0.0 *"
+                        " (0.0 + estimate.part10_row_2 + estimate.part10_row_2 + estimate.part13_row_2 +"
+                        " estimate.part12_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
                     "estimate.part55_row_2",
                     (
-                        "max(estimate.part5_row_2 / max(min(min(min(rate.registers / estimate.part33_row_2,"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part43_row_2 - 1) *"
-                        " (0.0 + estimate.part10_row_2 * 4.0 + estimate.part10_row_2 * 4.0), 0.0 *"
-                        " (0.0 + estimate.part11_row_2 + estimate.part11_row_2 + estimate.part14_row_2 +"
-                        " estimate.part13_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part56_row_2",
-                    (
-                        "0.0 + float(estimate.part6_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43_row_2 - 1)))) + 1.0 *"
+                        "0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part42_row_2 - 1)))) + 1.0 *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part57_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_looped_2",
+                    (
+                        "max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2)"
+                    ),
+                ),
+                ("estimate.part0_looped_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part1_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_looped_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_2",
+                    (
+                        "float(estimate.part0_looped_2 * 4) *"
+                        " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_looped_2", "float(min(S * D * B, B * D * S) * 4)"),
+                ("estimate.part4_looped_2", "float(min(S * D, D * S) * 4)"),
+                ("estimate.part5_looped_2", "float(cdiv(tiles(S, tile.n_looped_2), gpu.sms))"),
+                ("estimate.part6_looped_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_looped_2))"),
+                (
+                    "estimate.part7_looped_2",
+                    (
+                        "1.0 * estimate.part6_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_looped_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
+                ),
+                ("estimate.part8_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part9_looped_2",
+                    "cdiv(B + 1, tile.b_looped_2) * cdiv(estimate.part8_looped_2, tile.t_looped_2)",
+                ),
+                ("estimate.part10_looped_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_looped_2))"),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "float(max(estimate.part8_looped_2, 1)) /"
+                        " float(cdiv(max(estimate.part8_looped_2, 1), tile.t_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_2",
+                    (
+                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_looped_2))) *"
+                        " estimate.part10_looped_2 * estimate.part11_looped_2"
+                    ),
+                ),
+                ("estimate.part13_looped_2", "cdiv(D, tile.d_looped_2) * cdiv(B, tile.b_looped_2)"),
+                ("estimate.part14_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_2))"),
+                (
+                    "estimate.part15_looped_2",
+                    "1.0 * estimate.part10_looped_2 * estimate.part14_looped_2 * estimate.part6_looped_2 * 4.0",
+                ),
+                ("estimate.part16_looped_2", "1.0 * estimate.part10_looped_2 * estimate.part14_looped_2 * 4.0"),
+                ("estimate.part17_looped_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part18_looped_2",
+                    "min(min(estimate.part17_looped_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last, stride2.total_last,"
+                        " stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq if want_dq"
+                        " else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "max(estimate.part19_looped_2 if estimate.part19_looped_2 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "max(min(estimate.part21_looped_2,"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) // (config.warps_looped_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "min(tile.b_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2,"
+                        " tile.d_looped_2 * tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part17_looped_2, 16, 4) if stride1.cu == 1 else 1, tile.b_looped_2)",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "cdiv(tile.b_looped_2, min(config.warps_looped_2 * gpu.warp_size,"
+                        " cdiv(tile.b_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    (
+                        "cdiv(tile.n_looped_2, min(tile.n_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2, tile.b_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_looped_2",
+                    (
+                        "estimate.part25_looped_2 * estimate.part26_looped_2 *"
+                        " cdiv(tile.t_looped_2, min(tile.t_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2, tile.n_looped_2 *"
+                        " tile.b_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part28_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part29_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_looped_2),"
+                        " min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "estimate.part26_looped_2 * cdiv(tile.d_looped_2,"
+                        " min(tile.d_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2,"
+                        " tile.n_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    "float(estimate.part30_looped_2 * cdiv(tile.b_looped_2, estimate.part23_looped_2))",
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(0.0 + (1.0 if estimate.part18_looped_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(tile.b_looped_2, estimate.part23_looped_2))"
+                        " + (1.0 if estimate.part24_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)) +"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)), 0.0 +"
+                        " (1.0 if estimate.part21_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_looped_2) +"
+                        " (1.0 if estimate.part28_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part27_looped_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part29_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31_looped_2 + estimate.part31_looped_2 + fitted.nest_registers *"
+                        " estimate.part31_looped_2), 0.0 +"
+                        " (1.0 if estimate.part32_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part30_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "min(min(estimate.part33_looped_2, 255.0), rate.registers /"
+                        " float(config.warps_looped_2 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_2",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_looped_2)) *"
+                        " (0.0 + estimate.part7_looped_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part7_looped_2 * fitted.nest_l1_hit / 1.0) + float(estimate.part9_looped_2) *"
+                        " (0.0 + estimate.part12_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part12_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part12_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
+                        " float(estimate.part13_looped_2) *"
+                        " (0.0 + estimate.part15_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part14_looped_2 *"
+                        " (estimate.part6_looped_2 if estimate.part14_looped_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part14_looped_2 if estimate.part10_looped_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(D, tile.d_looped_2))"
+                        " * (0.0 + estimate.part16_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14_looped_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part14_looped_2 if estimate.part10_looped_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part16_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part14_looped_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part10_looped_2 * (estimate.part14_looped_2"
+                        " if estimate.part10_looped_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part33_looped_2 - estimate.part34_looped_2) *"
+                        " float(config.warps_looped_2 * gpu.warp_size) *"
+                        " float(max(cdiv(B, tile.b_looped_2), estimate.part9_looped_2, cdiv(B + 1, tile.b_looped_2),"
+                        " estimate.part13_looped_2, cdiv(D, tile.d_looped_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2))"
+                    ),
+                ),
+                ("estimate.part37_looped_2", "config.stages_looped_2 if estimate.part22_looped_2 > 1 else 1"),
+                (
+                    "estimate.part38_looped_2",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37_looped_2 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part39_looped_2",
+                    "cdiv(tile.b_looped_2 * tile.n_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part40_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_looped_2)",
+                ),
+                ("estimate.part41_looped_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part42_looped_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                (
+                    "estimate.part43_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part41_looped_2 < 16"
+                        " else estimate.part41_looped_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part20_looped_2"
+                        " if estimate.part42_looped_2 < 16 else estimate.part42_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                ("estimate.part44_looped_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part45_looped_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part46_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part44_looped_2 < 16"
+                        " else estimate.part44_looped_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part20_looped_2"
+                        " if estimate.part45_looped_2 < 16 else estimate.part45_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride1.dq == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                ("estimate.part47_looped_2", "float(cdiv(B + 1, tile.b_looped_2))"),
+                (
+                    "estimate.part48_looped_2",
+                    "cdiv(tile.n_looped_2 * tile.d_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part49_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_looped_2)",
+                ),
+                ("estimate.part50_looped_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part51_looped_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part52_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part50_looped_2 < 16"
+                        " else estimate.part50_looped_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2 if estimate.part51_looped_2 < 16"
+                        " else estimate.part51_looped_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_2",
+                    (
+                        "min(tile.b_looped_2, cdiv(gpu.warp_size * estimate.part22_looped_2, tile.d_looped_2 *"
+                        " tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part54_looped_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part53_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part23_looped_2 > estimate.part53_looped_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_looped_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_looped_2, estimate.part23_looped_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_looped_2, estimate.part23_looped_2),"
+                        " estimate.part18_looped_2)) + (0.0"
+                        " if min(estimate.part18_looped_2,"
+                        " cdiv(tile.b_looped_2, config.warps_looped_2 * gpu.warp_size)) == 0"
+                        " else estimate.part36_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_looped_2, estimate.part23_looped_2),"
+                        " estimate.part24_looped_2)) + (0.0"
+                        " if min(estimate.part24_looped_2,"
+                        " cdiv(tile.b_looped_2, config.warps_looped_2 * gpu.warp_size)) == 0"
+                        " else estimate.part36_looped_2)) / 1.0) + 0.0 + estimate.part38_looped_2) +"
+                        " float(estimate.part9_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part27_looped_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part21_looped_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_looped_2,"
+                        " estimate.part28_looped_2)) + (0.0"
+                        " if min(estimate.part28_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part43_looped_2)) +"
+                        " (0.0 if min(estimate.part43_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part46_looped_2)) +"
+                        " (0.0 if min(estimate.part46_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " estimate.part38_looped_2) + estimate.part47_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part25_looped_2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part13_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part30_looped_2 *"
+                        " cdiv(tile.b_looped_2, estimate.part23_looped_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30_looped_2 *"
+                        " cdiv(tile.b_looped_2, estimate.part23_looped_2), estimate.part29_looped_2)) +"
+                        " (0.0 if min(estimate.part29_looped_2,"
+                        " cdiv(tile.n_looped_2 * tile.d_looped_2 * tile.b_looped_2, config.warps_looped_2 *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part31_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part37_looped_2 > 1"
+                        " else 0.0))) + float(cdiv(D, tile.d_looped_2)) *"
+                        " (fitted.nest_issue * float(estimate.part30_looped_2 * ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30_looped_2, estimate.part32_looped_2))"
+                        " + (0.0 if min(estimate.part32_looped_2, estimate.part48_looped_2) == 0"
+                        " else estimate.part49_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part30_looped_2, estimate.part52_looped_2)) +"
+                        " (0.0 if min(estimate.part52_looped_2, estimate.part48_looped_2) == 0"
+                        " else estimate.part49_looped_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part30_looped_2) * estimate.part54_looped_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 1.0 + 0.0 + (0.0 + 1.0 * estimate.part54_looped_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part56_looped_2",
+                    (
+                        "float(cdiv(tiles(S, tile.n_looped_2), gpu.sms) * config.warps_looped_2 * gpu.warp_size) *"
+                        " estimate.part55_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part57_looped_2",
+                    (
+                        "max(estimate.part5_looped_2 / max(min(min(min(rate.registers / estimate.part34_looped_2,"
+                        " rate.threads) / float(config.warps_looped_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(float(estimate.part37_looped_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * 4.0 + 1.0 * estimate.part6_looped_2 * 4.0),"
+                        " float(estimate.part37_looped_2 - 1) *"
+                        " (0.0 + estimate.part12_looped_2 * 4.0 + estimate.part12_looped_2 * 4.0)), 0.0),"
+                        " float(estimate.part37_looped_2 - 1) * (0.0 + estimate.part15_looped_2)), 0.0 *"
+                        " (0.0 + estimate.part16_looped_2)), 1.0)), 32.0), 1.0),"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part58_looped_2",
+                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37_looped_2 - 1))",
+                ),
+                ("estimate.part59_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part60_looped_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_looped_2)) * (1.0 / estimate.part58_looped_2) +"
+                        " float(estimate.part9_looped_2) * (2.0 / estimate.part58_looped_2) + estimate.part47_looped_2"
+                        " * (0.0 / estimate.part59_looped_2) + float(estimate.part13_looped_2) *"
+                        " (1.0 / estimate.part58_looped_2) + float(cdiv(D, tile.d_looped_2)) *"
+                        " (1.0 / estimate.part59_looped_2) + 1.0 * (0.0 / estimate.part59_looped_2)"
+                    ),
+                ),
+                ("estimate.part61_looped_2", "0.0 + log2(float(estimate.part23_looped_2)) * 1.0"),
+                ("estimate.part62_looped_2", "float(tiles(S, tile.n_looped_2)) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -3959,6 +6522,17 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
                     " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
                 ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                    " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or max(launch.elements_tokens_split_flat_2, next_power_of_2(split.b_2)) <= 65536"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_split_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
@@ -3973,6 +6547,12 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
                     " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
                 ),
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or max(launch.elements_tokens_split_2, next_power_of_2(split.b_2)) <= 65536"
+                ),
+                "config.variant_2 != 'tokens_split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_split' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.b_2)) <= 65536",
                 "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
@@ -3983,6 +6563,9 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'row' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
                     " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
                 ),
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_looped_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_looped_2 == 'none'",
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
@@ -3993,6 +6576,24 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
                 "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
+                    " and 4 * (2 + next_power_of_2(S)) <= gpu.shared_bytes // 2 and next_power_of_2(S) <= 2048"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(S) <= 65536",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or 4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                ),
+                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or tile.t_1 == 1 or tile.t_1 == 2 or tile.t_1 == 4"
+                    " or tile.t_1 == 8 or tile.t_1 == 16 or tile.t_1 == 32"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
+                    " or config.warps_1 == 4 or config.warps_1 == 8"
+                ),
             ),
             sensible=(
                 "config.variant_2 != 'tokens_row_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
@@ -4012,11 +6613,19 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_row_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.n_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'tokens_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
                 "config.variant_2 != 'tokens_flat' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
@@ -4035,9 +6644,45 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_flat' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.n_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_split_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_split_flat' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_split_flat' or tile.b_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or min(64, next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B) *"
+                    " next_power_of_2(N * S)) <= launch.elements_tokens_split_flat_2"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
+                (
+                    "config.variant_2 != 'tokens_split_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_split_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or launch.elements_tokens_split_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
                 "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
@@ -4056,10 +6701,18 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'tokens_row' or tile.t_n_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_row' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.n_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'tokens' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
@@ -4075,8 +6728,44 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'tokens' or tile.t_n_2 == 1",
                 "config.variant_2 != 'tokens' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.n_looped_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'tokens' or split.b_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_split' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_split' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_split' or tile.b_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'tokens_split' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or min(64, next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B) * next_power_of_2(N)) <="
+                    " launch.elements_tokens_split_2"
+                ),
+                "config.variant_2 != 'tokens_split' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
+                (
+                    "config.variant_2 != 'tokens_split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_split_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or launch.elements_tokens_split_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_split' or tile.t_n_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_split' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'split' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'split' or tile.b_2 <= next_power_of_2(B)",
@@ -4093,6 +6782,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'split' or tile.t_n_2 == 1",
+                "config.variant_2 != 'split' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'split' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_looped_2 == 'none'",
                 "config.variant_2 != 'row' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -4106,10 +6803,46 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.t_n_2 == 1",
                 "config.variant_2 != 'row' or config.merge_2 == 8",
+                "config.variant_2 != 'row' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'row' or config.cache_looped_2 == 'default'",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'row' or tile.n_looped_2 == 1",
                 "config.variant_2 != 'row' or tile.b_2 == 1",
                 "config.variant_2 != 'row' or split.t_2 == 1",
+                "config.variant_2 != 'row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.t_looped_2 == 1",
                 "config.variant_2 != 'row' or split.b_2 == 1",
+                "config.variant_2 != 'row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.b_looped_2 <= next_power_of_2(max(B + 1, B))",
+                "config.variant_2 != 'looped' or tile.n_looped_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'looped' or tile.d_looped_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'looped' or tile.t_looped_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(max(B + 1, B)) * next_power_of_2(S) *"
+                    " next_power_of_2(D) * next_power_of_2(N)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_looped_2 == 1"
+                    " or 2 * config.warps_looped_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_looped_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'looped' or tile.t_n_2 == 1",
+                "config.variant_2 != 'looped' or tile.n_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_2 == 'default'",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or tile.d_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_2 == 1",
+                "config.variant_2 != 'looped' or tile.b_2 == 1",
+                "config.variant_2 != 'looped' or split.t_2 == 1",
+                "config.variant_2 != 'looped' or split.b_2 == 1",
+                "config.variant_2 != 'looped' or config.warps_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_2 == 'none'",
                 "tile.d <= next_power_of_2(D)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
@@ -4123,8 +6856,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'scan' or launch.elements_scan_1 <= 128 * config.warps_1 * gpu.warp_size",
                 (
                     "config.variant_1 != 'scan' or split.t_1 <="
-                    " next_power_of_2(cdiv(max(cdiv(N, max(B, 1)), 0), tile.t_1))"
+                    " next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1))"
                 ),
+                "config.variant_1 != 'scan' or lanes.n_1 == 1",
                 "config.variant_1 != 'loop' or tile.n_1 <= next_power_of_2(S)",
                 "config.variant_1 != 'loop' or tile.d_1 <= next_power_of_2(D)",
                 (
@@ -4134,6 +6868,24 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
                 "config.variant_1 != 'loop' or tile.t_1 == 1",
                 "config.variant_1 != 'loop' or split.t_1 == 1",
+                "config.variant_1 != 'loop' or lanes.n_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.d_1 <= next_power_of_2(D)",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
+                ),
+                "config.variant_1 != 'loop_hopper' or lanes.n_1 <= next_power_of_2(S)",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
+                    " or tile.d_1 * lanes.n_1 >= config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.d_1 * next_power_of_2(S) <= 128 * config.warps_1 * gpu.warp_size"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.n_1 == 1",
+                "config.variant_1 != 'loop_hopper' or split.t_1 == 1",
+                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
             ),
             scratch=(
                 runtime.Tensor(
@@ -4141,8 +6893,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "(N >> (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                            " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
                         ),
                         "D",
                         "S",
@@ -4157,8 +6910,9 @@ DESCRIPTION = runtime.Description(
                     "f32",
                     (
                         (
-                            "1 << (6 if N >> 11 >= B + 1 - 1 else 5 if N >> 9 >= B + 1 - 1 else 4"
-                            " if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)"
+                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                            " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
+                            " else 2)"
                         ),
                         "B",
                         "D",
@@ -4186,6 +6940,34 @@ DESCRIPTION = runtime.Description(
                     ("B", "D", "S", "split.t_1"),
                     role="scratch",
                     exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_tokens_split_flat_2",
+                    "call.int",
+                    ("split.b_2",),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split_flat'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2_tokens_split_flat_2",
+                    "f32",
+                    ("split.b_2", "D", "S"),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split_flat'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_tokens_split_2",
+                    "call.int",
+                    ("split.b_2",),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2_tokens_split_2",
+                    "f32",
+                    ("split.b_2", "D", "S"),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split'",
                 ),
                 runtime.Tensor(
                     "partial_sum_split_2",
@@ -4253,6 +7035,53 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "B", "dtype(call.int)", "tile.d_1",
                         "tile.n_1", "divides(tile.n_1, S)", "config.overlap_1", "given.first", "config.stages_1",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_s_loop_hopper",
+                    programs="tiles(B, 1) * tiles(D, tile.d_1) if config.variant_1 == 'loop_hopper' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "dt", "log_rate", "k", "cu", "first", "s_checkpoints"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_1)",
+                        "D",
+                        "S",
+                        "N",
+                        "B",
+                        "tile.d_1",
+                        "next_power_of_2(S)",
+                        "lanes.n_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        (
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t_1",
+                        (
+                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
+                            " (tile.d_1 * next_power_of_2(S)), 1))"
+                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -4390,6 +7219,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dlog_rate",
@@ -4471,12 +7301,129 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n_2, S)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "tile.b_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
+                    programs="tiles(split.b_2, 1) if config.variant_2 == 'tokens_split_flat' else 0",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "cu", "total_last", "partial_sum_2_tokens_split_flat_2", "partial_sum_tokens_split_flat_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "S",
+                        "B",
+                        "split.b_2",
+                        "N",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.b_2",
+                        "tiles(B, tile.b_2) == split.b_2",
+                        "config.stages_2",
+                        "tile.d_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                            " and S > 0 and S % 2 == 1 else"
+                            " gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2) <"
+                            " 16 else 1"
+                        ),
+                        "tile.n_2",
+                        "divides(tile.n_2, S)",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat",
+                    programs=(
+                        "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.t_n_2)"
+                        " if config.variant_2 == 'tokens_split_flat' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.t_n_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "S",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.readout_2 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1)"
+                            " and N * S > 0 and N * S % 2 == 1 else gcd(16, N * S)"
+                        ),
+                        "divides(tile.t_n_2, N * S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
+                    programs=(
+                        "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
+                        " tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))"
+                        " if config.variant_2 == 'tokens_split_flat' and want_dlog_rate else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b_2) *"
+                        " fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=(
+                        "log_rate", "dlog_rate", "partial_sum_tokens_split_flat_2", "partial_sum_2_tokens_split_flat_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))",
+                        "D",
+                        "S",
+                        "split.b_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                            " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))"
+                        ),
+                        "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                        "divides(fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)), S)",
+                        "next_power_of_2(split.b_2)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
                     ),
                 ),
                 runtime.Launch(
@@ -4651,6 +7598,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dlog_rate",
@@ -4827,6 +7775,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n_2, S)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "tile.b_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
@@ -4836,7 +7785,212 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_split_partials",
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
+                    programs="tiles(split.b_2, 1) if config.variant_2 == 'tokens_split' else 0",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "total_last", "partial_sum_2_tokens_split_2", "partial_sum_tokens_split_2"),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "S",
+                        "B",
+                        "split.b_2",
+                        "N",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.b_2",
+                        "tiles(B, tile.b_2) == split.b_2",
+                        "config.stages_2",
+                        "tile.d_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_2 == 1 and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        "divides(tile.n_2, S)",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        " if config.variant_2 == 'tokens_split' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(S + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        ),
+                        "S",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
+                    programs=(
+                        "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
+                        " tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))"
+                        " if config.variant_2 == 'tokens_split' and want_dlog_rate else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b_2) *"
+                        " fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("log_rate", "dlog_rate", "partial_sum_tokens_split_2", "partial_sum_2_tokens_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))",
+                        "D",
+                        "S",
+                        "split.b_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                            " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))"
+                        ),
+                        "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                        "divides(fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)), S)",
+                        "next_power_of_2(split.b_2)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
                     programs="tiles(split.b_2, 1) if config.variant_2 == 'split' else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -4909,7 +8063,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_split_merge",
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
                     programs=(
                         "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
                         " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
@@ -5001,6 +8155,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.t_2",
@@ -5012,12 +8167,8243 @@ DESCRIPTION = runtime.Description(
                         "want_dlog_rate",
                     ),
                 ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_looped",
+                    programs=(
+                        "tiles(S, tile.n_looped_2) if config.variant_2 == 'looped'"
+                        " and (want_dk or want_dq or want_dlog_rate) else 0"
+                    ),
+                    warps="config.warps_looped_2",
+                    pdl="config.overlap_looped_2 != 'none' and config.overlap_looped_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "dk", "dq", "readout", "readout_2", "total_last"),
+                    scalars=(),
+                    values=(
+                        "S",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.n_looped_2",
+                        (
+                            "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_looped_2, S)",
+                        "config.overlap_looped_2",
+                        "tile.b_looped_2",
+                        "want_dlog_rate",
+                        "config.stages_looped_2",
+                        "divides(tile.b_looped_2, B + 1)",
+                        "tile.t_looped_2",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_looped_2 == 'bypass' else ''",
+                        "want_dq",
+                        "tile.d_looped_2",
+                        "'' if config.cache_looped_2 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="checkpointed_loop_hopper",
+            digest="60200c5108ab",
+            applies=(
+                "gpu.capability == 90 and 4 * (1 <<"
+                " (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1 and D >= 32"
+                " and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
+                " (13 + next_power_of_2(S) * 2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                " and next_power_of_2(S) <= 2048"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "variant_1",
+                    ("scan", "loop", "loop_hopper"),
+                    "'scan'",
+                    alternatives=(
+                        "'loop'",
+                        (
+                            "'loop_hopper' if gpu.capability == 90"
+                            " and 4 * (2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                            " and next_power_of_2(S) <= 2048 else 'scan'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.n_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    "fit(S, 128) if config.variant_1 == 'scan' else fit(S, 4096) if config.variant_1 == 'loop' else 1",
+                    alternatives=(
+                        (
+                            "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 1024)"
+                            " if config.variant_1 == 'loop' else 1"
+                        ),
+                        (
+                            "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 256)"
+                            " if config.variant_1 == 'loop' else 1"
+                        ),
+                        "fit(S, 32) if config.variant_1 == 'scan' else fit(S, 64) if config.variant_1 == 'loop' else 1",
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob(
+                    "tile.d_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(D, max(128 // tile.n_1, 1)) if config.variant_1 == 'scan'"
+                        " else fit(D, max(4096 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                        " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
+                            " else fit(D, max(1024 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
+                        ),
+                        (
+                            "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
+                            " else fit(D, max(256 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
+                        ),
+                        (
+                            "fit(D, max(32 // tile.n_1, 1)) if config.variant_1 == 'scan'"
+                            " else fit(D, max(64 // tile.n_1, 1)) if config.variant_1 == 'loop'"
+                            " else fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                            " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                            " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                            " next_power_of_2(S), 1))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.t_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (tile.n_1 * tile.d_1), 2))"
+                        " if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+                        " else fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(S) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1)), next_power_of_2(S)), 1), 32))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "split.t_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "1",
+                    alternatives=(
+                        (
+                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1),"
+                            " max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1), 1), 1)),"
+                            " tile.t_1) if config.variant_1 == 'scan' else 1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
+                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
+                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
+                        " if 16 <= launch.elements_loop_1 else 1, 1)) if config.variant_1 == 'loop'"
+                        " else fit(min(tile.d_1, 4 if next_power_of_2(S) > gpu.warp_size else 1),"
+                        " max(tile.d_1 * next_power_of_2(S) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "(2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t_1 else 1)"
+                        " if config.variant_1 == 'scan' else (4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1)"
+                        " if config.variant_1 == 'loop' else 1"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "lanes.n_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'scan' else 1 if config.variant_1 == 'loop'"
+                        " else fit(min(next_power_of_2(S), gpu.warp_size),"
+                        " max(min(next_power_of_2(S) // 4, 8), config.warps_1 * gpu.warp_size // tile.d_1, 1)"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps_1 * gpu.warp_size // tile.d_1, 1))"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.d",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(D, max(gpu.warp_size * fit(8,"
+                        " max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) // next_power_of_2(S),"
+                        " 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8),
+                    (
+                        "fit(min(tile.d, 1), max(tile.d * next_power_of_2(S) //"
+                        " (gpu.warp_size * fit(8, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size),"
+                        " 4))), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "lanes.n",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(min(next_power_of_2(S), gpu.warp_size),"
+                        " max(min(next_power_of_2(S) // 4, 8), config.warps * gpu.warp_size // tile.d, 1))"
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "variant_2",
+                    (
+                        "tokens_row_flat", "tokens_flat", "tokens_split_flat", "tokens_row", "tokens", "tokens_split",
+                        "split", "row", "looped",
+                    ),
+                    (
+                        "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and max(1, next_power_of_2(B)) <= 16384"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                        " if max(1, next_power_of_2(B)) <= 16384"
+                        " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                        " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                        " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                    ),
+                    alternatives=(
+                        (
+                            "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_split_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_row' if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens' if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        (
+                            "'tokens_split' if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S) else 'tokens_split_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(gpu.tile, max(16, 2 * S - 1)), S)) else 'tokens_split'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split'"
+                        ),
+                        "'split'",
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.t_n_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else fit(N * S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.n_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B), 32))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(S, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                        " if config.variant_2 == 'tokens_flat' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_split_flat'"
+                        " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_split' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'split' else"
+                        " fit(S, min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
+                        " next_power_of_2(D)), 256) if B > 16"
+                        " else min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
+                        " next_power_of_2(D)), gpu.tile // 2)) if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B),"
+                            " 64)) if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, 64))"
+                            " if config.variant_2 == 'tokens_flat' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or stride1.readout_2 > 1"
+                            " or 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or stride1.readout_2 > 1"
+                            " or 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(S, min(2 * gpu.tile //"
+                            " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), 64))"
+                            " if config.variant_2 == 'row' else 1"
+                        ),
+                        (
+                            "fit(S, gpu.tile // 2 if B <= 9"
+                            " else min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B))"
+                            " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, gpu.tile))"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
+                            " if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
+                            " if 8 * S >= 448 * cdiv(S, 64) else 32 if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
+                            " if 8 * S >= 448 * cdiv(S, 64) else 32 if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
+                            " if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
+                            " if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(S, min(2 * gpu.tile //"
+                            " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), gpu.tile))"
+                            " if config.variant_2 == 'row' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "merge_2",
+                    (8, 16, 32, 64, 128, 256),
+                    (
+                        "8 if config.variant_2 == 'tokens_row_flat' else 8 if config.variant_2 == 'tokens_flat'"
+                        " else 32 if config.variant_2 == 'tokens_split_flat' else 8"
+                        " if config.variant_2 == 'tokens_row' else 8 if config.variant_2 == 'tokens' else 32"
+                        " if config.variant_2 == 'tokens_split' else 32 if config.variant_2 == 'split' else 8"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.b_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(B + 1, min(2 * gpu.tile, 64))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(B + 1, min(2 * gpu.tile, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(2 * gpu.tile, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(2 * gpu.tile, 64))) else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob("cache_looped_2", ("default", "stream", "bypass"), "'default'", group="_2_looped_2"),
+                runtime.Knob(
+                    "tile.d_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens_flat' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split_flat'"
+                        " else fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row'"
+                        " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
+                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
+                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.t_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat'"
+                        " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                        " if config.variant_2 == 'tokens_split'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)), gpu.tile // 2 //"
+                            " (tile.n_2 * next_power_of_2(B + 1)))) if config.variant_2 == 'row' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // tile.n_2)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))) if config.variant_2 == 'row'"
+                            " else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.n_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), 256) if B > 16"
+                        " else min(2 * gpu.tile // max(tile.b_looped_2, 1), gpu.tile // 2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), 64))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(S, min(2 * gpu.tile // max(tile.b_looped_2, 1), gpu.tile))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "tile.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens_flat'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'tokens_split' else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_split'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "split.t_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split'"
+                        " else fit(cdiv(N, tile.t_2), max(4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1), 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1), 1))"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.n_looped_2)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(D, min(2 * gpu.tile // tile.n_looped_2, gpu.tile // 2 // tile.n_looped_2))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.n_looped_2 // 16)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2), gpu.tile // 2 //"
+                            " (tile.n_looped_2 * tile.b_looped_2)))"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else"
+                            " fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // (tile.n_looped_2 * tile.b_looped_2)))"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "split.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else 1 if config.variant_2 == 'tokens' else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'tokens_split' else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1))"
+                        " if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1))"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1))"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1)) if config.variant_2 == 'split'"
+                            " else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else (fit(32, launch.elements_tokens_split_flat_2 // 1024)"
+                        " if gpu.tile < launch.elements_tokens_split_flat_2"
+                        " else fit(16, max(launch.elements_tokens_split_flat_2 // 512,"
+                        " min(launch.elements_tokens_split_flat_2 // 128, 4))))"
+                        " if config.variant_2 == 'tokens_split_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens'"
+                        " else (fit(32, launch.elements_tokens_split_2 // 1024)"
+                        " if gpu.tile < launch.elements_tokens_split_2"
+                        " else fit(16, max(launch.elements_tokens_split_2 // 512,"
+                        " min(launch.elements_tokens_split_2 // 128, 4)))) if config.variant_2 == 'tokens_split'"
+                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(32, launch.elements_tokens_split_flat_2 // 1024)"
+                            " if config.variant_2 == 'tokens_split_flat'"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            " else fit(16, max(launch.elements_tokens_2 // 512,"
+                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
+                            " else fit(32, launch.elements_tokens_split_2 // 1024)"
+                            " if config.variant_2 == 'tokens_split' else fit(32, launch.elements_split_2 // 1024)"
+                            " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
+                            " if config.variant_2 == 'row' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else (1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
+                        " if launch.elements_tokens_flat_2 <= 4096 else 1) if config.variant_2 == 'tokens_flat'"
+                        " else (3 if launch.elements_tokens_split_flat_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens_split_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else (1 if (16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else (3 if launch.elements_tokens_split_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens_split' else (3 if launch.elements_split_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'split' else (3 if launch.elements_row_2 <= 2730 else 1)"
+                        " if config.variant_2 == 'row' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else (1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
+                            " if launch.elements_tokens_flat_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else (3 if launch.elements_tokens_split_flat_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else (1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 4096"
+                            " else 1) if config.variant_2 == 'tokens'"
+                            " else (3 if launch.elements_tokens_split_2 <= 4096 else 1)"
+                            " if config.variant_2 == 'tokens_split'"
+                            " else (3 if launch.elements_split_2 <= 4096 else 1) if config.variant_2 == 'split' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "warps_looped_2",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_split_flat' else 1"
+                            " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                            " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "stages_looped_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_split_flat' else 1"
+                        " if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'tokens_split' else 1 if config.variant_2 == 'split' else 1"
+                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 2730 else 1"
+                    ),
+                    alternatives=(
+                        "1",
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "overlap_looped_2",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_2 == 'tokens_row_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_split_flat' else 'none'"
+                        " if config.variant_2 == 'tokens_row' else 'none' if config.variant_2 == 'tokens'"
+                        " else 'none' if config.variant_2 == 'tokens_split' else 'none'"
+                        " if config.variant_2 == 'split' else 'none' if config.variant_2 == 'row'"
+                        " else ('late' if (cdiv(S, tile.n_looped_2) *"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) > 16384 * gpu.sms"
+                        " or max(cdiv(B, tile.b_looped_2), cdiv(B + 1, tile.b_looped_2), cdiv(D, tile.d_looped_2)) >"
+                        " 2) and cdiv(S, tile.n_looped_2) *"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_2_looped_2",
+                ),
+                runtime.Knob(
+                    "overlap_2",
+                    ("none", "late", "early", "prefetch", "within"),
+                    (
+                        "(('late' if cdiv(N * S, tile.t_n_2) * tile.t_n_2 > 16384 * gpu.sms"
+                        " and cdiv(N * S, tile.t_n_2) * tile.t_n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_2 == 'tokens_row_flat'"
+                        " else (('late' if cdiv(N * S, tile.t_n_2) * tile.t_n_2 > 16384 * gpu.sms"
+                        " and cdiv(N * S, tile.t_n_2) * tile.t_n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_2 == 'tokens_flat'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_split_flat'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_split'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else (('late' if (cdiv(S, tile.n_2) *"
+                        " max(tile.t_2 * tile.n_2 * cdiv(max(B + 1, 1),"
+                        " cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
+                        " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)) *"
+                        " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                        " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                        " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) > 16384 *"
+                        " gpu.sms or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_2) > 2)"
+                        " and cdiv(S, tile.n_2) * max(tile.t_2 * tile.n_2 *"
+                        " cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                        " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1))"
+                        " * (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                        " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                        " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'row' else 'none'"
+                    ),
+                    group="_2",
+                ),
+            ),
+            estimate=(
+                "(0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part5_scan_1) / rate.memory, estimate.part9_scan_1 /"
+                " rate.l2, estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part5_scan_1 + estimate.part16_scan_1) / rate.memory,"
+                " (estimate.part9_scan_1 + (estimate.part17_scan_1"
+                " if abs(estimate.part17_scan_1) >= 4.611686018427388e+18 else float(estimate.part16_scan_1)) *"
+                " estimate.part7_scan_1) / rate.l2, estimate.part13_scan_1, estimate.part14_scan_1))"
+                " if config.variant_1 == 'scan' else 0.0 +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part1_loop_1 +"
+                " estimate.part0_loop_1 + estimate.part3_loop_1 + 4 * D * S + estimate.part3_loop_1 +"
+                " estimate.part4_loop_1 + estimate.part6_loop_1) / rate.memory,"
+                " (0.0 + estimate.part7_loop_1 + float(estimate.part1_loop_1) * estimate.part8_loop_1 +"
+                " estimate.part7_loop_1 + estimate.part9_loop_1 + float(4 * D * S * tiles(B, 1)) *"
+                " estimate.part8_loop_1 + estimate.part9_loop_1 + float(estimate.part4_loop_1 * tiles(D, tile.d_1)) *"
+                " max(32.0 / float(bytes_of(T) * tile.n_1), 1.0) +"
+                " (estimate.part10_loop_1 if abs(estimate.part10_loop_1) >= 4.611686018427388e+18"
+                " else float(estimate.part6_loop_1)) * estimate.part8_loop_1) / rate.l2,"
+                " float(estimate.part11_loop_1 * estimate.part2_loop_1) * (estimate.part13_loop_1 + 0.0 / rate.mma) /"
+                " rate.clock, max(float(estimate.part11_loop_1) /"
+                " max(min(min(rate.registers / (min(estimate.part12_loop_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part2_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
+                " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_hopper_1 + estimate.part1_loop_hopper_1 +"
+                " estimate.part0_loop_hopper_1 + estimate.part3_loop_hopper_1 + 4 * D * S +"
+                " estimate.part3_loop_hopper_1 + estimate.part4_loop_hopper_1 + estimate.part6_loop_hopper_1) /"
+                " rate.memory, (0.0 + estimate.part7_loop_hopper_1 + float(estimate.part1_loop_hopper_1) *"
+                " estimate.part8_loop_hopper_1 + estimate.part7_loop_hopper_1 + estimate.part9_loop_hopper_1 +"
+                " float(4 * D * S * tiles(B, 1)) * estimate.part8_loop_hopper_1 + estimate.part9_loop_hopper_1 +"
+                " float(estimate.part4_loop_hopper_1 * tiles(D, tile.d_1)) *"
+                " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0) +"
+                " (estimate.part10_loop_hopper_1 if abs(estimate.part10_loop_hopper_1) >= 4.611686018427388e+18"
+                " else float(estimate.part6_loop_hopper_1)) * estimate.part8_loop_hopper_1) / rate.l2,"
+                " float(estimate.part11_loop_hopper_1 * estimate.part2_loop_hopper_1) *"
+                " (estimate.part14_loop_hopper_1 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part11_loop_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part13_loop_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(S)) + 1024), 32))),"
+                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part2_loop_hopper_1) *"
+                " ((680.0 / float(tile.t_1) + 10.0 * (log2(float(lanes.n_1)) * 0.0)) * fitted.scan_hopper_loop_latency"
+                " + 0.0 / rate.mma + estimate.part14_loop_hopper_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.dlast else 0) +"
+                " estimate.part0 + estimate.part3 + (estimate.part3 if given.gate else 0) + bytes_of(T) *"
+                " estimate.part4 + estimate.part3 + 4 * D * S + bytes_of(T) * estimate.part4 + estimate.part5 +"
+                " estimate.part3 + estimate.part8 + (estimate.part3 if want_dx else 0) +"
+                " (estimate.part3 if want_ddt else 0) + estimate.part9 + 4 * estimate.part4 + 4 * estimate.part4 +"
+                " estimate.part10 + estimate.part1) / rate.memory,"
+                " (0.0 + estimate.part11 + float(estimate.part1 if given.dlast else 0) * estimate.part12 +"
+                " estimate.part11 + float(estimate.part3) * estimate.part13 +"
+                " float(estimate.part3 if given.gate else 0) * estimate.part13 + estimate.part14 +"
+                " float(estimate.part3) * estimate.part13 + float(4 * D * S * tiles(B, 1)) * estimate.part12 +"
+                " estimate.part14 + float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
+                " float(estimate.part3) * estimate.part13 +"
+                " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part8)) *"
+                " estimate.part12 + float(estimate.part3 if want_dx else 0) * estimate.part13 +"
+                " float(estimate.part3 if want_ddt else 0) * estimate.part13 + float(estimate.part9) * estimate.part13"
+                " + estimate.part17 + estimate.part17 + float(estimate.part10) * estimate.part12 +"
+                " (4.0 * estimate.part15 if abs(4.0 * estimate.part15) >= 4.611686018427388e+18"
+                " else float(estimate.part1)) * estimate.part12) / rate.l2, float(estimate.part18 * estimate.part2) *"
+                " (estimate.part21 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part18) / max(min(min(rate.registers /"
+                " (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(config.warps * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * (1 << estimate.part6) *"
+                " (tile.d * 13 + next_power_of_2(S) * 2 + tile.d * next_power_of_2(S)) + 1024), 32))), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(estimate.part2) *"
+                " ((680.0 / float(1 << estimate.part6) + 10.0 * (log2(float(lanes.n)) * 3.0)) *"
+                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part21 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (0.0 + (estimate.part0_tokens_row_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
+                " estimate.part4_tokens_row_flat_2 + estimate.part4_tokens_row_flat_2 +"
+                " (0.0 + (estimate.part5_tokens_row_flat_2 if want_dk else 0.0) +"
+                " (estimate.part5_tokens_row_flat_2 if want_dq else 0.0))) / rate.memory,"
+                " estimate.part19_tokens_row_flat_2, estimate.part27_tokens_row_flat_2,"
+                " (estimate.part28_tokens_row_flat_2 *"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part26_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
+                " estimate.part18_tokens_row_flat_2) +"
+                " max(estimate.part28_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part19_tokens_row_flat_2 + estimate.part27_tokens_row_flat_2 +"
+                " estimate.part31_tokens_row_flat_2) if want_dk or want_dq else 0.0) +"
+                " (estimate.part0_tokens_row_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part32_tokens_row_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part32_tokens_row_flat_2, 1.0), 0.0) +"
+                " estimate.part33_tokens_row_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part33_tokens_row_flat_2, 1.0), 0.0) +"
+                " estimate.part34_tokens_row_flat_2 +"
+                " (0.0 + (estimate.part34_tokens_row_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part55_tokens_row_flat_2, estimate.part66_tokens_row_flat_2,"
+                " (estimate.part67_tokens_row_flat_2 *"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part65_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
+                " estimate.part54_tokens_row_flat_2) +"
+                " max(estimate.part67_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part55_tokens_row_flat_2 + estimate.part66_tokens_row_flat_2 +"
+                " estimate.part68_tokens_row_flat_2) if want_dlog_rate else 0.0)"
+                " if config.variant_2 == 'tokens_row_flat'"
+                " else 0.0 + (estimate.part0_tokens_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
+                " estimate.part4_tokens_flat_2 + (0.0 + (estimate.part5_tokens_flat_2 if want_dk else 0.0) +"
+                " (estimate.part5_tokens_flat_2 if want_dq else 0.0))) / rate.memory, estimate.part19_tokens_flat_2,"
+                " estimate.part27_tokens_flat_2, (estimate.part28_tokens_flat_2 *"
+                " ((0.0 + estimate.part29_tokens_flat_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part26_tokens_flat_2 * estimate.part30_tokens_flat_2 +"
+                " estimate.part18_tokens_flat_2) + max(estimate.part28_tokens_flat_2 *"
+                " (0.0 + estimate.part29_tokens_flat_2) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part19_tokens_flat_2 + estimate.part27_tokens_flat_2 + estimate.part31_tokens_flat_2)"
+                " if want_dk or want_dq else 0.0) +"
+                " (estimate.part0_tokens_flat_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part32_tokens_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part32_tokens_flat_2, 1.0), 0.0) +"
+                " estimate.part33_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                " max(estimate.part33_tokens_flat_2, 1.0), 0.0) + estimate.part34_tokens_flat_2 +"
+                " (0.0 + (estimate.part34_tokens_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part54_tokens_flat_2, estimate.part65_tokens_flat_2,"
+                " (estimate.part66_tokens_flat_2 * (estimate.part67_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part50_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part64_tokens_flat_2 * estimate.part30_tokens_flat_2 + estimate.part53_tokens_flat_2) +"
+                " max(estimate.part66_tokens_flat_2 * estimate.part67_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part54_tokens_flat_2 + estimate.part65_tokens_flat_2 + estimate.part68_tokens_flat_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_flat'"
+                " else 0.0 + (estimate.part0_tokens_split_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) +"
+                " estimate.part1_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part1_tokens_split_flat_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part3_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part3_tokens_split_flat_2, 1.0), 0.0) +"
+                " float(split.b_2 * 4) * max(1.0 - estimate.part2_tokens_split_flat_2 /"
+                " estimate.part4_tokens_split_flat_2, 0.0))) / rate.memory, estimate.part5_tokens_split_flat_2 *"
+                " estimate.part26_tokens_split_flat_2 / rate.clock, estimate.part35_tokens_split_flat_2,"
+                " (estimate.part36_tokens_split_flat_2 *"
+                " (estimate.part39_tokens_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_tokens_split_flat_2) * estimate.part40_tokens_split_flat_2 + 0.0 + 1.0 *"
+                " estimate.part40_tokens_split_flat_2) * fitted.nest_shuffle_latency +"
+                " estimate.part34_tokens_split_flat_2 * estimate.part41_tokens_split_flat_2 +"
+                " estimate.part26_tokens_split_flat_2) +"
+                " max(estimate.part36_tokens_split_flat_2 * estimate.part39_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part42_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part5_tokens_split_flat_2 *"
+                " estimate.part26_tokens_split_flat_2 / rate.clock + estimate.part35_tokens_split_flat_2 +"
+                " estimate.part42_tokens_split_flat_2)) +"
+                " (estimate.part0_tokens_split_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part43_tokens_split_flat_2 *"
+                " max(1.0 - estimate.part2_tokens_split_flat_2 / max(estimate.part43_tokens_split_flat_2, 1.0), 0.0) +"
+                " estimate.part45_tokens_split_flat_2 + estimate.part45_tokens_split_flat_2 +"
+                " (0.0 + (estimate.part46_tokens_split_flat_2 if want_dk else 0.0) +"
+                " (estimate.part46_tokens_split_flat_2 if want_dq else 0.0))) / rate.memory,"
+                " estimate.part59_tokens_split_flat_2, estimate.part67_tokens_split_flat_2,"
+                " (estimate.part68_tokens_split_flat_2 *"
+                " (estimate.part69_tokens_split_flat_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part66_tokens_split_flat_2 *"
+                " estimate.part41_tokens_split_flat_2 + estimate.part58_tokens_split_flat_2) +"
+                " max(estimate.part68_tokens_split_flat_2 * estimate.part69_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part70_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part59_tokens_split_flat_2 +"
+                " estimate.part67_tokens_split_flat_2 + estimate.part70_tokens_split_flat_2) if want_dk"
+                " or want_dq else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start *"
+                " estimate.part74_tokens_split_flat_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(split.b_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part4_tokens_split_flat_2, 0.0) +"
+                " estimate.part75_tokens_split_flat_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75_tokens_split_flat_2, 1.0), 0.0)"
+                " + estimate.part76_tokens_split_flat_2 +"
+                " (0.0 + (estimate.part76_tokens_split_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part94_tokens_split_flat_2, estimate.part102_tokens_split_flat_2,"
+                " (estimate.part103_tokens_split_flat_2 *"
+                " (estimate.part69_tokens_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part87_tokens_split_flat_2)) * 1.0 +"
+                " log2(float(estimate.part87_tokens_split_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part101_tokens_split_flat_2 *"
+                " max(estimate.part74_tokens_split_flat_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part93_tokens_split_flat_2) +"
+                " max(estimate.part103_tokens_split_flat_2 * estimate.part69_tokens_split_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part104_tokens_split_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part94_tokens_split_flat_2 +"
+                " estimate.part102_tokens_split_flat_2 + estimate.part104_tokens_split_flat_2) if want_dlog_rate"
+                " else 0.0) if config.variant_2 == 'tokens_split_flat'"
+                " else 0.0 + (estimate.part0_tokens_row_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
+                " estimate.part4_tokens_row_2 + (0.0 +"
+                " (float(estimate.part2_tokens_row_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part2_tokens_row_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part22_tokens_row_2, estimate.part34_tokens_row_2,"
+                " (estimate.part35_tokens_row_2 * (estimate.part36_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part33_tokens_row_2 * estimate.part37_tokens_row_2 +"
+                " estimate.part21_tokens_row_2) + max(estimate.part35_tokens_row_2 * estimate.part36_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part22_tokens_row_2 + estimate.part34_tokens_row_2 +"
+                " estimate.part38_tokens_row_2) if want_dk or want_dq else 0.0) +"
+                " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part39_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part39_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part40_tokens_row_2 * max(1.0 - estimate.part3_tokens_row_2 /"
+                " max(estimate.part40_tokens_row_2, 1.0), 0.0) + estimate.part41_tokens_row_2 +"
+                " (0.0 + (estimate.part41_tokens_row_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part61_tokens_row_2, estimate.part72_tokens_row_2,"
+                " (estimate.part73_tokens_row_2 * (estimate.part36_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part54_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part71_tokens_row_2 * estimate.part37_tokens_row_2 + estimate.part60_tokens_row_2) +"
+                " max(estimate.part73_tokens_row_2 * estimate.part36_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part74_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part61_tokens_row_2 + estimate.part72_tokens_row_2 + estimate.part74_tokens_row_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
+                " else 0.0 + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part4_tokens_2 +"
+                " estimate.part4_tokens_2 + (0.0 + (float(estimate.part2_tokens_2 * bytes_of(T)) if want_dk else 0.0)"
+                " + (float(estimate.part2_tokens_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part22_tokens_2, estimate.part34_tokens_2,"
+                " (estimate.part35_tokens_2 * ((0.0 + estimate.part36_tokens_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part33_tokens_2 * estimate.part37_tokens_2 +"
+                " estimate.part21_tokens_2) + max(estimate.part35_tokens_2 * (0.0 + estimate.part36_tokens_2) - 1.0,"
+                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part22_tokens_2 + estimate.part34_tokens_2 + estimate.part38_tokens_2) if want_dk"
+                " or want_dq else 0.0) + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part39_tokens_2, 1.0), 0.0) +"
+                " estimate.part40_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part40_tokens_2, 1.0),"
+                " 0.0) + estimate.part41_tokens_2 + (0.0 + (estimate.part41_tokens_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part60_tokens_2, estimate.part71_tokens_2,"
+                " (estimate.part72_tokens_2 * (estimate.part73_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part56_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part56_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part70_tokens_2 * estimate.part37_tokens_2 + estimate.part59_tokens_2) +"
+                " max(estimate.part72_tokens_2 * estimate.part73_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part74_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part60_tokens_2 + estimate.part71_tokens_2 + estimate.part74_tokens_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + (estimate.part0_tokens_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part1_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part1_tokens_split_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part3_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part3_tokens_split_2, 1.0), 0.0) +"
+                " float(split.b_2 * 4) * max(1.0 - estimate.part2_tokens_split_2 / estimate.part4_tokens_split_2,"
+                " 0.0))) / rate.memory, estimate.part5_tokens_split_2 * estimate.part26_tokens_split_2 / rate.clock,"
+                " estimate.part35_tokens_split_2, (estimate.part36_tokens_split_2 *"
+                " (estimate.part39_tokens_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_tokens_split_2) * estimate.part40_tokens_split_2 + 0.0 + 1.0 *"
+                " estimate.part40_tokens_split_2) * fitted.nest_shuffle_latency + estimate.part34_tokens_split_2 *"
+                " estimate.part41_tokens_split_2 + estimate.part26_tokens_split_2) +"
+                " max(estimate.part36_tokens_split_2 * estimate.part39_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part42_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_tokens_split_2 * estimate.part26_tokens_split_2 / rate.clock +"
+                " estimate.part35_tokens_split_2 + estimate.part42_tokens_split_2)) +"
+                " (estimate.part0_tokens_split_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part43_tokens_split_2 *"
+                " max(1.0 - estimate.part2_tokens_split_2 / max(estimate.part43_tokens_split_2, 1.0), 0.0) +"
+                " estimate.part45_tokens_split_2 + estimate.part45_tokens_split_2 +"
+                " (0.0 + (float(estimate.part44_tokens_split_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part44_tokens_split_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part61_tokens_split_2, estimate.part73_tokens_split_2,"
+                " (estimate.part74_tokens_split_2 *"
+                " (estimate.part75_tokens_split_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+                " estimate.part72_tokens_split_2 * estimate.part41_tokens_split_2 + estimate.part60_tokens_split_2) +"
+                " max(estimate.part74_tokens_split_2 * estimate.part75_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part76_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part61_tokens_split_2 + estimate.part73_tokens_split_2 + estimate.part76_tokens_split_2)"
+                " if want_dk or want_dq else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part80_tokens_split_2) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(split.b_2 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part4_tokens_split_2, 0.0) +"
+                " estimate.part81_tokens_split_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part81_tokens_split_2, 1.0), 0.0) + estimate.part82_tokens_split_2 +"
+                " (0.0 + (estimate.part82_tokens_split_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part100_tokens_split_2, estimate.part108_tokens_split_2,"
+                " (estimate.part109_tokens_split_2 *"
+                " (estimate.part75_tokens_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93_tokens_split_2)) * 1.0 +"
+                " log2(float(estimate.part93_tokens_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part107_tokens_split_2 *"
+                " max(estimate.part80_tokens_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part99_tokens_split_2) +"
+                " max(estimate.part109_tokens_split_2 * estimate.part75_tokens_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part110_tokens_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part100_tokens_split_2 + estimate.part108_tokens_split_2 +"
+                " estimate.part110_tokens_split_2) if want_dlog_rate else 0.0)"
+                " if config.variant_2 == 'tokens_split'"
+                " else 0.0 + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part3_split_2 * max(1.0 - estimate.part2_split_2 / max(estimate.part3_split_2, 1.0),"
+                " 0.0) + float(split.b_2 * 4) * max(1.0 - estimate.part2_split_2 / estimate.part4_split_2, 0.0))) /"
+                " rate.memory, estimate.part5_split_2 * estimate.part27_split_2 / rate.clock, estimate.part36_split_2,"
+                " (estimate.part37_split_2 * (estimate.part40_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_split_2) * estimate.part41_split_2 + 0.0 + 1.0 *"
+                " estimate.part41_split_2) * fitted.nest_shuffle_latency + estimate.part35_split_2 *"
+                " estimate.part42_split_2 + estimate.part27_split_2) +"
+                " max(estimate.part37_split_2 * estimate.part40_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_split_2 * estimate.part27_split_2 / rate.clock + estimate.part36_split_2 +"
+                " estimate.part43_split_2)) + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45_split_2 + estimate.part45_split_2 +"
+                " (0.0 + (float(estimate.part44_split_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part44_split_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part60_split_2, estimate.part71_split_2,"
+                " (estimate.part72_split_2 * (estimate.part73_split_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part70_split_2 * estimate.part42_split_2 +"
+                " estimate.part59_split_2) + max(estimate.part72_split_2 * estimate.part73_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part74_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part60_split_2 + estimate.part71_split_2 + estimate.part74_split_2) if want_dk"
+                " or want_dq else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part78_split_2) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + float(split.b_2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " estimate.part4_split_2, 0.0) + estimate.part79_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part79_split_2, 1.0), 0.0) +"
+                " estimate.part80_split_2 + (0.0 + (estimate.part80_split_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part98_split_2, estimate.part106_split_2,"
+                " (estimate.part107_split_2 * (estimate.part108_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91_split_2)) * 1.0 +"
+                " log2(float(estimate.part91_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part105_split_2 * max(estimate.part78_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part97_split_2) + max(estimate.part107_split_2 * estimate.part108_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part109_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part98_split_2 + estimate.part106_split_2 + estimate.part109_split_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'split'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + estimate.part2_row_2 +"
+                " float(min(B + B, B + 1) * 4) + estimate.part3_row_2 *"
+                " max(1.0 - estimate.part1_row_2 / max(estimate.part3_row_2, 1.0), 0.0) + estimate.part4_row_2 +"
+                " (0.0 + (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part0_row_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (estimate.part4_row_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part5_row_2 *"
+                " estimate.part33_row_2 / rate.clock, estimate.part53_row_2,"
+                " (estimate.part54_row_2 * (estimate.part55_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_row_2)) * 1.0 + log2(float(estimate.part20_row_2)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part52_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part33_row_2) +"
+                " max(estimate.part54_row_2 * estimate.part55_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part56_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_row_2 * estimate.part33_row_2 / rate.clock + estimate.part53_row_2 +"
+                " estimate.part56_row_2) if want_dk or want_dq or want_dlog_rate else 0.0)"
+                " if config.variant_2 == 'row' else 0.0 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part2_looped_2 +"
+                " estimate.part2_looped_2 + estimate.part3_looped_2 *"
+                " max(1.0 - estimate.part1_looped_2 / max(estimate.part3_looped_2, 1.0), 0.0) +"
+                " estimate.part4_looped_2 + (0.0 + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dk else 0.0)"
+                " + (float(estimate.part0_looped_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (estimate.part4_looped_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part5_looped_2 *"
+                " estimate.part35_looped_2 / rate.clock, estimate.part56_looped_2,"
+                " (estimate.part57_looped_2 * (estimate.part60_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(D, tile.d_looped_2)) * estimate.part61_looped_2 + 1.0 * estimate.part61_looped_2)"
+                " * fitted.nest_shuffle_latency + estimate.part55_looped_2 *"
+                " max(float(config.warps_looped_2) / 4.0, fitted.nest_instruction_latency) + estimate.part35_looped_2)"
+                " + max(estimate.part57_looped_2 * estimate.part60_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part62_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_looped_2 * estimate.part35_looped_2 / rate.clock + estimate.part56_looped_2 +"
+                " estimate.part62_looped_2) if want_dk or want_dq or want_dlog_rate else 0.0))"
+            ),
+            terms=(
+                ("aligned.s_checkpoints", "True"),
+                ("bytes.s_checkpoints", "4"),
+                (
+                    "stride3.s_checkpoints",
+                    (
+                        "D * S if (N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1) > 1 else 0"
+                    ),
+                ),
+                ("stride2.s_checkpoints", "S if D > 1 else 0"),
+                ("stride1.s_checkpoints", "1 if S > 1 else 0"),
+                (
+                    "span.s_checkpoints",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D * S"
+                    ),
+                ),
+                ("aligned.readout", "True"),
+                ("bytes.readout", "4"),
+                ("stride2.readout", "S if N > 1 else 0"),
+                ("stride1.readout", "1 if S > 1 else 0"),
+                ("span.readout", "N * S"),
+                ("aligned.readout_2", "True"),
+                ("bytes.readout_2", "4"),
+                ("stride2.readout_2", "S if N > 1 else 0"),
+                ("stride1.readout_2", "1 if S > 1 else 0"),
+                ("span.readout_2", "N * S"),
+                ("aligned.total_last", "True"),
+                ("bytes.total_last", "4"),
+                ("stride3.total_last", "D * S if B > 1 else 0"),
+                ("stride2.total_last", "S if D > 1 else 0"),
+                ("stride1.total_last", "1 if S > 1 else 0"),
+                ("span.total_last", "B * D * S"),
+                ("aligned.s_chunk", "True"),
+                ("bytes.s_chunk", "4"),
+                (
+                    "stride4.s_chunk",
+                    (
+                        "B * D * S if 1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                        " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                        " if N >> 5 >= B + 1 - 1 else 2) > 1 else 0"
+                    ),
+                ),
+                ("stride3.s_chunk", "D * S if B > 1 else 0"),
+                ("stride2.s_chunk", "S if D > 1 else 0"),
+                ("stride1.s_chunk", "1 if S > 1 else 0"),
+                (
+                    "span.s_chunk",
+                    (
+                        "(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " * B * D * S"
+                    ),
+                ),
+                ("launch.elements_scan_1", "tile.t_1 * tile.d_1 * tile.n_1"),
+                ("estimate.part0_scan_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_scan_1", "4 * B * D * S if given.first else 0"),
+                ("estimate.part2_scan_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3_scan_1", "bytes_of(T) * min(B * D * estimate.part2_scan_1, N * D)"),
+                ("estimate.part4_scan_1", "bytes_of(T) * min(B * S * estimate.part2_scan_1, N * S)"),
+                (
+                    "estimate.part5_scan_1",
+                    (
+                        "estimate.part0_scan_1 + estimate.part1_scan_1 + estimate.part0_scan_1 + estimate.part3_scan_1"
+                        " + 4 * D * S + estimate.part3_scan_1 + estimate.part4_scan_1"
+                    ),
+                ),
+                (
+                    "estimate.part6_scan_1",
+                    "float(estimate.part0_scan_1 * tiles(D, tile.d_1) * tiles(S, tile.n_1)) * 8.0",
+                ),
+                ("estimate.part7_scan_1", "max(32.0 / float(4 * tile.n_1), 1.0)"),
+                (
+                    "estimate.part8_scan_1",
+                    (
+                        "float(estimate.part3_scan_1 * tiles(S, tile.n_1)) *"
+                        " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part9_scan_1",
+                    (
+                        "0.0 + estimate.part6_scan_1 + float(estimate.part1_scan_1) * estimate.part7_scan_1 +"
+                        " estimate.part6_scan_1 + estimate.part8_scan_1 + float(4 * D * S * tiles(B, 1)) *"
+                        " estimate.part7_scan_1 + estimate.part8_scan_1 +"
+                        " float(estimate.part4_scan_1 * tiles(D, tile.d_1)) *"
+                        " max(32.0 / float(bytes_of(T) * tile.n_1), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10_scan_1",
+                    "cdiv(tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) * tiles(split.t_1, 1), gpu.sms)",
+                ),
+                (
+                    "estimate.part11_scan_1",
+                    "32.0 + float(4 * tile.t_1 * tile.d_1 * tile.n_1) / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part12_scan_1",
+                    (
+                        "(float(5 * max(tile.t_1, config.warps_1 * gpu.warp_size) + 44 *"
+                        " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 11 *"
+                        " max(tile.d_1 * tile.n_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
+                        " max(tile.n_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 *"
+                        " tile.n_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
+                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part13_scan_1",
+                    (
+                        "float(estimate.part10_scan_1 * cdiv(cdiv(estimate.part2_scan_1, tile.t_1), split.t_1)) *"
+                        " (estimate.part12_scan_1 + 0.0 / rate.mma) / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part14_scan_1",
+                    (
+                        "max(float(estimate.part10_scan_1) /"
+                        " max(min(min(rate.registers / (min(estimate.part11_scan_1, 255.0) *"
+                        " float(config.warps_1 * gpu.warp_size)), rate.threads /"
+                        " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                        " (float(cdiv(cdiv(estimate.part2_scan_1, tile.t_1), split.t_1)) *"
+                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
+                        " + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part15_scan_1",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
+                    ),
+                ),
+                ("estimate.part16_scan_1", "4 * min(B * D * S * estimate.part2_scan_1, estimate.part15_scan_1 * S)"),
+                (
+                    "estimate.part17_scan_1",
+                    (
+                        "4.0 * min(float(B * D) * float(S) * float(estimate.part2_scan_1),"
+                        " float(estimate.part15_scan_1) * float(S))"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_tiles_issue", "0.972"),
+                ("fitted.scan_tiles_latency", "1.34"),
+                ("launch.elements_loop_1", "tile.d_1 * tile.n_1"),
+                ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_loop_1", "4 * B * D * S if given.first else 0"),
+                ("estimate.part2_loop_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3_loop_1", "bytes_of(T) * min(B * D * estimate.part2_loop_1, N * D)"),
+                ("estimate.part4_loop_1", "bytes_of(T) * min(B * S * estimate.part2_loop_1, N * S)"),
+                (
+                    "estimate.part5_loop_1",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
+                    ),
+                ),
+                ("estimate.part6_loop_1", "4 * min(B * D * S * estimate.part2_loop_1, estimate.part5_loop_1 * S)"),
+                (
+                    "estimate.part7_loop_1",
+                    "float(estimate.part0_loop_1 * tiles(D, tile.d_1) * tiles(S, tile.n_1)) * 8.0",
+                ),
+                ("estimate.part8_loop_1", "max(32.0 / float(4 * tile.n_1), 1.0)"),
+                (
+                    "estimate.part9_loop_1",
+                    (
+                        "float(estimate.part3_loop_1 * tiles(S, tile.n_1)) *"
+                        " max(32.0 / float(bytes_of(T) * tile.d_1), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part10_loop_1",
+                    (
+                        "4.0 * min(float(B * D) * float(S) * float(estimate.part2_loop_1),"
+                        " float(estimate.part5_loop_1) * float(S))"
+                    ),
+                ),
+                ("estimate.part11_loop_1", "cdiv(tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1), gpu.sms)"),
+                (
+                    "estimate.part12_loop_1",
+                    "32.0 + float(3 * tile.d_1 * tile.n_1) / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part13_loop_1",
+                    (
+                        "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 44 *"
+                        " max(tile.d_1, config.warps_1 * gpu.warp_size) + 11 *"
+                        " max(tile.d_1 * tile.n_1, config.warps_1 * gpu.warp_size) +"
+                        " max(tile.n_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part12_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
+                ("estimate.part0_loop_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_loop_hopper_1", "4 * B * D * S if given.first else 0"),
+                ("estimate.part2_loop_hopper_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3_loop_hopper_1", "bytes_of(T) * min(B * D * estimate.part2_loop_hopper_1, N * D)"),
+                ("estimate.part4_loop_hopper_1", "bytes_of(T) * min(B * S * estimate.part2_loop_hopper_1, N * S)"),
+                (
+                    "estimate.part5_loop_hopper_1",
+                    (
+                        "((N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2))"
+                        " + (B + 1 - 1)) * D"
+                    ),
+                ),
+                (
+                    "estimate.part6_loop_hopper_1",
+                    "4 * min(B * D * S * estimate.part2_loop_hopper_1, estimate.part5_loop_hopper_1 * S)",
+                ),
+                ("estimate.part7_loop_hopper_1", "float(estimate.part0_loop_hopper_1 * tiles(D, tile.d_1)) * 8.0"),
+                ("estimate.part8_loop_hopper_1", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
+                (
+                    "estimate.part9_loop_hopper_1",
+                    "float(estimate.part3_loop_hopper_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0)",
+                ),
+                (
+                    "estimate.part10_loop_hopper_1",
+                    (
+                        "4.0 * min(float(B * D) * float(S) * float(estimate.part2_loop_hopper_1),"
+                        " float(estimate.part5_loop_hopper_1) * float(S))"
+                    ),
+                ),
+                ("estimate.part11_loop_hopper_1", "cdiv(tiles(B, 1) * tiles(D, tile.d_1), gpu.sms)"),
+                ("estimate.part12_loop_hopper_1", "max(tile.d_1 * lanes.n_1, config.warps_1 * gpu.warp_size)"),
+                (
+                    "estimate.part13_loop_hopper_1",
+                    (
+                        "32.0 + 1.5 * float(tile.d_1) * float(next_power_of_2(S)) * 1.0 /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_loop_hopper_1",
+                    (
+                        "((float(5 * max(1, config.warps_1 * gpu.warp_size) + 11 *"
+                        " max(next_power_of_2(S) * tile.d_1, config.warps_1 * gpu.warp_size) + tile.d_1 * 44 +"
+                        " next_power_of_2(S) + 2 * estimate.part12_loop_hopper_1 + config.warps_1 * gpu.warp_size *"
+                        " cdiv(next_power_of_2(S), 4 * lanes.n_1)) + 2.0 * (log2(float(lanes.n_1)) * 0.0) *"
+                        " float(estimate.part12_loop_hopper_1) - float(tile.d_1 * next_power_of_2(S) * 7)) *"
+                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part13_loop_hopper_1 - 255.0, 0.0) *"
+                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "4 * B * D * S"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
+                ("estimate.part4", "min(B * S * estimate.part2, N * S)"),
+                ("estimate.part5", "4 * D if given.skip else 0"),
+                (
+                    "estimate.part6",
+                    (
+                        "6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                        " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2"
+                    ),
+                ),
+                ("estimate.part7", "((N >> estimate.part6) + (B + 1 - 1)) * D"),
+                ("estimate.part8", "4 * min(B * D * S * estimate.part2, estimate.part7 * S)"),
+                ("estimate.part9", "estimate.part3 if given.gate and want_dgate else 0"),
+                ("estimate.part10", "estimate.part1 if given.first and want_dfirst else 0"),
+                ("estimate.part11", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
+                ("estimate.part12", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
+                ("estimate.part13", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
+                (
+                    "estimate.part14",
+                    (
+                        "float(bytes_of(T) * estimate.part4 * tiles(D, tile.d)) *"
+                        " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
+                    ),
+                ),
+                ("estimate.part15", "float(B * D) * float(S)"),
+                (
+                    "estimate.part16",
+                    "4.0 * min(estimate.part15 * float(estimate.part2), float(estimate.part7) * float(S))",
+                ),
+                ("estimate.part17", "float(4 * estimate.part4 * tiles(D, tile.d)) * estimate.part12"),
+                ("estimate.part18", "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)"),
+                ("estimate.part19", "max(tile.d * lanes.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
+                        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(S)) * 2.0 /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "((float(2 * max(1, config.warps * gpu.warp_size) + 24 *"
+                        " max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 19 *"
+                        " max(tile.d, config.warps * gpu.warp_size) + tile.d * 71 + next_power_of_2(S) * 2 + 13 *"
+                        " estimate.part19 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(S), 4 * lanes.n))"
+                        " + 2.0 * (log2(float(lanes.n)) * 3.0) * float(estimate.part19) -"
+                        " float(tile.d * next_power_of_2(S) * 7)) * fitted.scan_hopper_loop_issue + 4.0 *"
+                        " max(estimate.part20 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("launch.elements_tokens_row_flat_2", "max(tile.t_n_2, next_power_of_2(B) * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_row_flat_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_row_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_row_flat_2", "float(N * S * 4)"),
+                (
+                    "estimate.part3_tokens_row_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_row_flat_2",
+                    (
+                        "estimate.part2_tokens_row_flat_2 *"
+                        " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part2_tokens_row_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_row_flat_2", "float(N * S * bytes_of(T))"),
+                ("estimate.part6_tokens_row_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part7_tokens_row_flat_2",
+                    (
+                        "estimate.part6_tokens_row_flat_2 if gcd(16, N * S) < estimate.part6_tokens_row_flat_2"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part8_tokens_row_flat_2",
+                    "tiles(N * S + (estimate.part7_tokens_row_flat_2 - 1), tile.t_n_2)",
+                ),
+                ("estimate.part9_tokens_row_flat_2", "float(max(N * S, 1)) / float(cdiv(max(N * S, 1), tile.t_n_2))"),
+                ("estimate.part10_tokens_row_flat_2", "1.0 * estimate.part9_tokens_row_flat_2 * float(bytes_of(T))"),
+                (
+                    "estimate.part11_tokens_row_flat_2",
+                    (
+                        "min(max(1 if estimate.part7_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and N * S > 0 and N * S % 2 == 1"
+                        " else gcd(16, N * S), 1) if gcd(16, N * S) < 16 else gcd(16, N * S), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part11_tokens_row_flat_2, 4) if stride1.readout == 1"
+                        " else 1, tile.t_n_2), min(estimate.part7_tokens_row_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_flat_2",
+                    "max(min(estimate.part12_tokens_row_flat_2, tile.t_n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part14_tokens_row_flat_2",
+                    (
+                        "cdiv(tile.t_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_n_2, estimate.part13_tokens_row_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part11_tokens_row_flat_2, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.t_n_2), min(estimate.part7_tokens_row_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part12_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part15_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part14_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part17_tokens_row_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part18_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + 1.0 * estimate.part9_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_row_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part9_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_row_flat_2"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part10_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_row_flat_2"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part10_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_row_flat_2"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part16_tokens_row_flat_2 -"
+                        " min(min(estimate.part16_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) * estimate.part18_tokens_row_flat_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_row_flat_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part14_tokens_row_flat_2)"
+                        " if estimate.part7_tokens_row_flat_2 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tokens_row_flat_2)",
+                ),
+                ("estimate.part22_tokens_row_flat_2", "min(estimate.part11_tokens_row_flat_2, 16 // bytes_of(T))"),
+                ("estimate.part23_tokens_row_flat_2", "min(estimate.part7_tokens_row_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part24_tokens_row_flat_2",
+                    (
+                        "max(min(estimate.part22_tokens_row_flat_2 if stride1.dk == 1 else 1, tile.t_n_2),"
+                        " estimate.part23_tokens_row_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_flat_2",
+                    (
+                        "max(min(estimate.part22_tokens_row_flat_2 if stride1.dq == 1 else 1, tile.t_n_2),"
+                        " estimate.part23_tokens_row_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14_tokens_row_flat_2 *"
+                        " (23 + (1 if want_dk else 0) + (1 if want_dq else 0)) + 1) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_row_flat_2,"
+                        " estimate.part12_tokens_row_flat_2)) + estimate.part20_tokens_row_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_row_flat_2,"
+                        " estimate.part15_tokens_row_flat_2)) + estimate.part20_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part15_tokens_row_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part13_tokens_row_flat_2"
+                        " else estimate.part21_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_row_flat_2,"
+                        " estimate.part24_tokens_row_flat_2)) + estimate.part20_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part24_tokens_row_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part13_tokens_row_flat_2"
+                        " else estimate.part21_tokens_row_flat_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_row_flat_2,"
+                        " estimate.part25_tokens_row_flat_2)) + estimate.part20_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part25_tokens_row_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part13_tokens_row_flat_2"
+                        " else estimate.part21_tokens_row_flat_2)) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part26_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_row_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part16_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part9_tokens_row_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part9_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part29_tokens_row_flat_2",
+                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+                ),
+                (
+                    "estimate.part30_tokens_row_flat_2",
+                    "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
+                ),
+                (
+                    "estimate.part31_tokens_row_flat_2",
+                    "float(estimate.part8_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part32_tokens_row_flat_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part33_tokens_row_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
+                ("estimate.part34_tokens_row_flat_2", "float(D * S * 4)"),
+                ("estimate.part35_tokens_row_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part36_tokens_row_flat_2", "1.0 * float(max(B, 1)) * 4.0"),
+                (
+                    "estimate.part37_tokens_row_flat_2",
+                    (
+                        "estimate.part36_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part38_tokens_row_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part39_tokens_row_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part40_tokens_row_flat_2",
+                    (
+                        "1.0 * estimate.part38_tokens_row_flat_2 * estimate.part39_tokens_row_flat_2 *"
+                        " float(max(B, 1)) * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_tokens_row_flat_2",
+                    "1.0 * estimate.part38_tokens_row_flat_2 * estimate.part39_tokens_row_flat_2 * 4.0",
+                ),
+                ("estimate.part42_tokens_row_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part43_tokens_row_flat_2",
+                    (
+                        "min(min(estimate.part42_tokens_row_flat_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_row_flat_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_row_flat_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part44_tokens_row_flat_2 if estimate.part44_tokens_row_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_row_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
+                        " min(min(estimate.part45_tokens_row_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part45_tokens_row_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part47_tokens_row_flat_2",
+                    (
+                        "max(min(estimate.part46_tokens_row_flat_2, next_power_of_2(B) * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_row_flat_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part47_tokens_row_flat_2, tile.d_2 * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_row_flat_2",
+                    "min(min(estimate.part42_tokens_row_flat_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part50_tokens_row_flat_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part47_tokens_row_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part47_tokens_row_flat_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_row_flat_2",
+                    "estimate.part50_tokens_row_flat_2 * cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)",
+                ),
+                (
+                    "estimate.part52_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_row_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part45_tokens_row_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_row_flat_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part43_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)) +"
+                        " (1.0 if estimate.part49_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)) +"
+                        " (1.0 if estimate.part46_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part52_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2),"
+                        " estimate.part51_tokens_row_flat_2, estimate.part50_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_tokens_row_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part37_tokens_row_flat_2 * fitted.nest_l1_hit / 1.0 +"
+                        " estimate.part40_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_last == 1 else 1.0), estimate.part39_tokens_row_flat_2 *"
+                        " (float(max(B, 1)) if estimate.part39_tokens_row_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_flat_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part39_tokens_row_flat_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part41_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39_tokens_row_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part53_tokens_row_flat_2 -"
+                        " min(min(estimate.part53_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) * estimate.part54_tokens_row_flat_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                ("estimate.part56_tokens_row_flat_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part57_tokens_row_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2))"
+                    ),
+                ),
+                ("estimate.part58_tokens_row_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part59_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50_tokens_row_flat_2)",
+                ),
+                ("estimate.part60_tokens_row_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part61_tokens_row_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part62_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part45_tokens_row_flat_2 if estimate.part60_tokens_row_flat_2 < 16"
+                        " else estimate.part60_tokens_row_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part45_tokens_row_flat_2 if estimate.part61_tokens_row_flat_2 < 16"
+                        " else estimate.part61_tokens_row_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_row_flat_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part47_tokens_row_flat_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_row_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part63_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part48_tokens_row_flat_2 >"
+                        " estimate.part63_tokens_row_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_row_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part50_tokens_row_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2) * 7 +"
+                        " estimate.part51_tokens_row_flat_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part48_tokens_row_flat_2), estimate.part43_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part43_tokens_row_flat_2, estimate.part56_tokens_row_flat_2) == 0"
+                        " else estimate.part57_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part48_tokens_row_flat_2), estimate.part49_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_row_flat_2, estimate.part56_tokens_row_flat_2) == 0"
+                        " else estimate.part57_tokens_row_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part51_tokens_row_flat_2, estimate.part46_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2,"
+                        " estimate.part52_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part52_tokens_row_flat_2, estimate.part58_tokens_row_flat_2) =="
+                        " estimate.part47_tokens_row_flat_2 else estimate.part59_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2,"
+                        " estimate.part62_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part62_tokens_row_flat_2, estimate.part58_tokens_row_flat_2) =="
+                        " estimate.part47_tokens_row_flat_2 else estimate.part59_tokens_row_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part64_tokens_row_flat_2 * 1.0 +"
+                        " float(estimate.part50_tokens_row_flat_2) * estimate.part64_tokens_row_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part65_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_row_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part53_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_tokens_row_flat_2 + estimate.part36_tokens_row_flat_2 +"
+                        " estimate.part40_tokens_row_flat_2 + estimate.part41_tokens_row_flat_2), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_row_flat_2",
+                    "float(estimate.part35_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("launch.elements_tokens_flat_2", "max(tile.t_n_2, tile.b_2 * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_flat_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_flat_2", "float(N * S * 4)"),
+                (
+                    "estimate.part3_tokens_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_flat_2",
+                    (
+                        "estimate.part2_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                        " max(estimate.part2_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_flat_2", "float(N * S * bytes_of(T))"),
+                ("estimate.part6_tokens_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part7_tokens_flat_2",
+                    (
+                        "estimate.part6_tokens_flat_2 if gcd(16, N * S) < estimate.part6_tokens_flat_2"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                    ),
+                ),
+                ("estimate.part8_tokens_flat_2", "tiles(N * S + (estimate.part7_tokens_flat_2 - 1), tile.t_n_2)"),
+                ("estimate.part9_tokens_flat_2", "float(max(N * S, 1)) / float(cdiv(max(N * S, 1), tile.t_n_2))"),
+                ("estimate.part10_tokens_flat_2", "1.0 * estimate.part9_tokens_flat_2 * float(bytes_of(T))"),
+                (
+                    "estimate.part11_tokens_flat_2",
+                    (
+                        "min(max(1 if estimate.part7_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and N * S > 0 and N * S % 2 == 1"
+                        " else gcd(16, N * S), 1) if gcd(16, N * S) < 16 else gcd(16, N * S), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part11_tokens_flat_2, 4) if stride1.readout == 1 else 1, tile.t_n_2),"
+                        " min(estimate.part7_tokens_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_flat_2",
+                    "max(min(estimate.part12_tokens_flat_2, tile.t_n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part14_tokens_flat_2",
+                    (
+                        "cdiv(tile.t_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_n_2, estimate.part13_tokens_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part11_tokens_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_n_2),"
+                        " min(estimate.part7_tokens_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part12_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_tokens_flat_2) +"
+                        " (1.0 if estimate.part15_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part14_tokens_flat_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part17_tokens_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part18_tokens_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9_tokens_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part9_tokens_flat_2 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9_tokens_flat_2 if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 /"
+                        " 1.0 + (estimate.part10_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_flat_2"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part10_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_flat_2"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part16_tokens_flat_2 -"
+                        " min(min(estimate.part16_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_flat_2",
+                    "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) * estimate.part18_tokens_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part20_tokens_flat_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part14_tokens_flat_2)"
+                        " if estimate.part7_tokens_flat_2 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_tokens_flat_2)",
+                ),
+                ("estimate.part22_tokens_flat_2", "min(estimate.part11_tokens_flat_2, 16 // bytes_of(T))"),
+                ("estimate.part23_tokens_flat_2", "min(estimate.part7_tokens_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part24_tokens_flat_2",
+                    (
+                        "max(min(estimate.part22_tokens_flat_2 if stride1.dk == 1 else 1, tile.t_n_2),"
+                        " estimate.part23_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_flat_2",
+                    (
+                        "max(min(estimate.part22_tokens_flat_2 if stride1.dq == 1 else 1, tile.t_n_2),"
+                        " estimate.part23_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part14_tokens_flat_2 *"
+                        " (23 + (1 if want_dk else 0) + (1 if want_dq else 0)) + 1) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_flat_2,"
+                        " estimate.part12_tokens_flat_2)) + estimate.part20_tokens_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14_tokens_flat_2,"
+                        " estimate.part15_tokens_flat_2)) + estimate.part20_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part15_tokens_flat_2, cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_tokens_flat_2 else estimate.part21_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_tokens_flat_2,"
+                        " estimate.part24_tokens_flat_2)) + estimate.part20_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part24_tokens_flat_2, cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_tokens_flat_2 else estimate.part21_tokens_flat_2)) / 1.0 if want_dk"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part14_tokens_flat_2, estimate.part25_tokens_flat_2)) +"
+                        " estimate.part20_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part25_tokens_flat_2, cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part13_tokens_flat_2 else estimate.part21_tokens_flat_2)) / 1.0 if want_dq"
+                        " else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_flat_2",
+                    (
+                        "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part26_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part16_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part9_tokens_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part9_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part29_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part31_tokens_flat_2",
+                    "float(estimate.part8_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part32_tokens_flat_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part33_tokens_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
+                ("estimate.part34_tokens_flat_2", "float(D * S * 4)"),
+                ("estimate.part35_tokens_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part36_tokens_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part37_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part36_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36_tokens_flat_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part38_tokens_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part39_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part40_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part38_tokens_flat_2 * estimate.part39_tokens_flat_2 *"
+                        " estimate.part36_tokens_flat_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_tokens_flat_2",
+                    "1.0 * estimate.part38_tokens_flat_2 * estimate.part39_tokens_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part42_tokens_flat_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_flat_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part42_tokens_flat_2 if estimate.part42_tokens_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part43_tokens_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part43_tokens_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part43_tokens_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_flat_2",
+                    (
+                        "max(min(estimate.part45_tokens_flat_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part47_tokens_flat_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part46_tokens_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part46_tokens_flat_2, tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part48_tokens_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part49_tokens_flat_2",
+                    "min(min(estimate.part48_tokens_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part50_tokens_flat_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part46_tokens_flat_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_flat_2",
+                    "min(min(estimate.part48_tokens_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part52_tokens_flat_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part44_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part47_tokens_flat_2)) +"
+                        " (0.0 + (1.0 if estimate.part49_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " (1.0 if estimate.part51_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " (1.0 if estimate.part45_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2) + estimate.part47_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part50_tokens_flat_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part50_tokens_flat_2), estimate.part47_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part50_tokens_flat_2))))"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_flat_2",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part37_tokens_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part37_tokens_flat_2 * fitted.nest_l1_hit / 1.0 +"
+                        " estimate.part40_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_flat_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part39_tokens_flat_2 *"
+                        " (estimate.part36_tokens_flat_2 if estimate.part39_tokens_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.total_last)"
+                        " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part41_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39_tokens_flat_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.log_rate)"
+                        " else 1.0) if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part41_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39_tokens_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.dlog_rate)"
+                        " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part52_tokens_flat_2 -"
+                        " min(min(estimate.part52_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_flat_2",
+                    "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) * estimate.part53_tokens_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part55_tokens_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2))"
+                    ),
+                ),
+                ("estimate.part56_tokens_flat_2", "config.stages_2 if estimate.part46_tokens_flat_2 > 1 else 1"),
+                ("estimate.part57_tokens_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part58_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_tokens_flat_2)",
+                ),
+                ("estimate.part59_tokens_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part60_tokens_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part61_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_flat_2 if estimate.part59_tokens_flat_2 < 16"
+                        " else estimate.part59_tokens_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part43_tokens_flat_2 if estimate.part60_tokens_flat_2 < 16"
+                        " else estimate.part60_tokens_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_flat_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part46_tokens_flat_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part63_tokens_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part62_tokens_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_tokens_flat_2 > estimate.part62_tokens_flat_2"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part50_tokens_flat_2) * 7 +"
+                        " estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part49_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part55_tokens_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part51_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part51_tokens_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part55_tokens_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part45_tokens_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0"
+                        " if estimate.part56_tokens_flat_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part47_tokens_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part44_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part44_tokens_flat_2, estimate.part57_tokens_flat_2) =="
+                        " estimate.part46_tokens_flat_2 else estimate.part58_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part61_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part61_tokens_flat_2, estimate.part57_tokens_flat_2) =="
+                        " estimate.part46_tokens_flat_2 else estimate.part58_tokens_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part63_tokens_flat_2 * 1.0 +"
+                        " float(estimate.part47_tokens_flat_2) * estimate.part63_tokens_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part64_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part52_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part56_tokens_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0"
+                        " + estimate.part40_tokens_flat_2), 0.0 * (0.0 + estimate.part41_tokens_flat_2)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_flat_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part56_tokens_flat_2 - 1)))) +"
+                        " estimate.part29_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_flat_2",
+                    "float(estimate.part35_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("stride1.partial_sum_tokens_split_flat_2", "1 if split.b_2 > 1 else 0"),
+                ("stride3.partial_sum_2_tokens_split_flat_2", "D * S if split.b_2 > 1 else 0"),
+                ("stride2.partial_sum_2_tokens_split_flat_2", "S if D > 1 else 0"),
+                ("stride1.partial_sum_2_tokens_split_flat_2", "1 if S > 1 else 0"),
+                ("launch.elements_tokens_split_flat_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_n_2)"),
+                (
+                    "estimate.part0_tokens_split_flat_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_split_flat_2", "float(B * D * S * 4)"),
+                (
+                    "estimate.part2_tokens_split_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_tokens_split_flat_2", "float(split.b_2 * D * S * 4)"),
+                ("estimate.part4_tokens_split_flat_2", "max(float(split.b_2 * 4), 1.0)"),
+                ("estimate.part5_tokens_split_flat_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
+                ("estimate.part6_tokens_split_flat_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_tokens_split_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part8_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part7_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_tokens_split_flat_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part9_tokens_split_flat_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                (
+                    "estimate.part10_tokens_split_flat_2",
+                    "estimate.part9_tokens_split_flat_2 * cdiv(cdiv(B, tile.b_2), split.b_2)",
+                ),
+                ("estimate.part11_tokens_split_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_tokens_split_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part13_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part11_tokens_split_flat_2 * estimate.part12_tokens_split_flat_2 *"
+                        " estimate.part7_tokens_split_flat_2 * 4.0"
+                    ),
+                ),
+                ("estimate.part14_tokens_split_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part15_tokens_split_flat_2",
+                    "min(min(estimate.part14_tokens_split_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part16_tokens_split_flat_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_split_flat_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                        " and S > 0 and S % 2 == 1 else estimate.part16_tokens_split_flat_2"
+                        " if estimate.part16_tokens_split_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part18_tokens_split_flat_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_split_flat_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_tokens_split_flat_2,"
+                        " tile.d_2 * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_split_flat_2",
+                    "min(min(estimate.part14_tokens_split_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part22_tokens_split_flat_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part19_tokens_split_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part19_tokens_split_flat_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_split_flat_2",
+                    "float(estimate.part22_tokens_split_flat_2 * cdiv(tile.b_2, estimate.part20_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part24_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part15_tokens_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) +"
+                        " (1.0 if estimate.part21_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2)), 0.0 +"
+                        " (1.0 if estimate.part18_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23_tokens_split_flat_2 + estimate.part23_tokens_split_flat_2 +"
+                        " fitted.nest_registers * estimate.part23_tokens_split_flat_2), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_split_flat_2)), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tokens_split_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part26_tokens_split_flat_2",
+                    (
+                        "(0.0 + estimate.part6_tokens_split_flat_2 *"
+                        " (0.0 + estimate.part8_tokens_split_flat_2 * 1.0 / 1.0 + estimate.part8_tokens_split_flat_2 *"
+                        " fitted.nest_l1_hit / 1.0) + float(estimate.part10_tokens_split_flat_2) *"
+                        " (0.0 + estimate.part13_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_split_flat_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_tokens_split_flat_2 *"
+                        " (estimate.part7_tokens_split_flat_2"
+                        " if estimate.part12_tokens_split_flat_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part11_tokens_split_flat_2 *"
+                        " (estimate.part12_tokens_split_flat_2"
+                        " if estimate.part11_tokens_split_flat_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " float(estimate.part9_tokens_split_flat_2) *"
+                        " (0.0 + 1.0 * estimate.part11_tokens_split_flat_2 * estimate.part12_tokens_split_flat_2 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part12_tokens_split_flat_2"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part11_tokens_split_flat_2 *"
+                        " (estimate.part12_tokens_split_flat_2"
+                        " if estimate.part11_tokens_split_flat_2 >= float(stride2.partial_sum_2_tokens_split_flat_2)"
+                        " else 1.0) if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24_tokens_split_flat_2 -"
+                        " min(min(estimate.part24_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_tokens_split_flat_2,"
+                        " estimate.part9_tokens_split_flat_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_split_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_split_flat_2",
+                    "config.stages_2 if estimate.part19_tokens_split_flat_2 > 1 else 1",
+                ),
+                (
+                    "estimate.part29_tokens_split_flat_2",
+                    (
+                        "gcd(16, stride3.partial_sum_2_tokens_split_flat_2, stride1.partial_sum_2_tokens_split_flat_2,"
+                        " D) < 16"
+                    ),
+                ),
+                (
+                    "estimate.part30_tokens_split_flat_2",
+                    (
+                        "gcd(16, stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " S) < 16"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_flat_2 if estimate.part29_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_flat_2 if estimate.part30_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_split_flat_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part19_tokens_split_flat_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part33_tokens_split_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part32_tokens_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_tokens_split_flat_2 >"
+                        " estimate.part32_tokens_split_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_tokens_split_flat_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2),"
+                        " estimate.part15_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part15_tokens_split_flat_2,"
+                        " cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part27_tokens_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_flat_2),"
+                        " estimate.part21_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part21_tokens_split_flat_2,"
+                        " cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part27_tokens_split_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0"
+                        " if estimate.part28_tokens_split_flat_2 > 1 else 0.0))) +"
+                        " float(estimate.part10_tokens_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_flat_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_tokens_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_flat_2), estimate.part18_tokens_split_flat_2)) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part28_tokens_split_flat_2 > 1 else 0.0))) +"
+                        " float(estimate.part9_tokens_split_flat_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_split_flat_2,"
+                        " estimate.part31_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_split_flat_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part19_tokens_split_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22_tokens_split_flat_2))) / 1.0) +"
+                        " (0.0 + float(estimate.part22_tokens_split_flat_2) * estimate.part33_tokens_split_flat_2 *"
+                        " 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part33_tokens_split_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_split_flat_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part34_tokens_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part36_tokens_split_flat_2",
+                    (
+                        "max(estimate.part5_tokens_split_flat_2 /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part24_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part28_tokens_split_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_tokens_split_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part7_tokens_split_flat_2 * 4.0), float(estimate.part28_tokens_split_flat_2 - 1) *"
+                        " (0.0 + estimate.part13_tokens_split_flat_2)), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_split_flat_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_split_flat_2 - 1)))",
+                ),
+                ("estimate.part38_tokens_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39_tokens_split_flat_2",
+                    (
+                        "0.0 + estimate.part6_tokens_split_flat_2 * estimate.part37_tokens_split_flat_2 +"
+                        " float(estimate.part10_tokens_split_flat_2) * estimate.part37_tokens_split_flat_2 +"
+                        " float(estimate.part9_tokens_split_flat_2) * (0.0 / estimate.part38_tokens_split_flat_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part38_tokens_split_flat_2) + 1.0 *"
+                        " (0.0 / estimate.part38_tokens_split_flat_2)"
+                    ),
+                ),
+                ("estimate.part40_tokens_split_flat_2", "0.0 + log2(float(estimate.part20_tokens_split_flat_2)) * 1.0"),
+                (
+                    "estimate.part41_tokens_split_flat_2",
+                    "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
+                ),
+                (
+                    "estimate.part42_tokens_split_flat_2",
+                    "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part43_tokens_split_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part44_tokens_split_flat_2", "float(N * S * 4)"),
+                (
+                    "estimate.part45_tokens_split_flat_2",
+                    (
+                        "estimate.part44_tokens_split_flat_2 *"
+                        " max(1.0 - estimate.part2_tokens_split_flat_2 /"
+                        " max(estimate.part44_tokens_split_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part46_tokens_split_flat_2", "float(N * S * bytes_of(T))"),
+                ("estimate.part47_tokens_split_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part48_tokens_split_flat_2",
+                    (
+                        "estimate.part47_tokens_split_flat_2"
+                        " if gcd(16, N * S) < estimate.part47_tokens_split_flat_2 and tile.t_n_2 >= 512"
+                        " and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_split_flat_2",
+                    "tiles(N * S + (estimate.part48_tokens_split_flat_2 - 1), tile.t_n_2)",
+                ),
+                (
+                    "estimate.part50_tokens_split_flat_2",
+                    "float(max(N * S, 1)) / float(cdiv(max(N * S, 1), tile.t_n_2))",
+                ),
+                (
+                    "estimate.part51_tokens_split_flat_2",
+                    "1.0 * estimate.part50_tokens_split_flat_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_tokens_split_flat_2",
+                    (
+                        "min(max(1 if estimate.part48_tokens_split_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and N * S > 0 and N * S % 2 == 1"
+                        " else gcd(16, N * S), 1) if gcd(16, N * S) < 16 else gcd(16, N * S), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part52_tokens_split_flat_2, 4) if stride1.readout == 1"
+                        " else 1, tile.t_n_2), min(estimate.part48_tokens_split_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_split_flat_2",
+                    "max(min(estimate.part53_tokens_split_flat_2, tile.t_n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part55_tokens_split_flat_2",
+                    (
+                        "cdiv(tile.t_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_n_2, estimate.part54_tokens_split_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_split_flat_2",
+                    (
+                        "max(min(min(estimate.part52_tokens_split_flat_2, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.t_n_2), min(estimate.part48_tokens_split_flat_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part53_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_tokens_split_flat_2) +"
+                        " (1.0 if estimate.part56_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55_tokens_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part55_tokens_split_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_split_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part43_tokens_split_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + 1.0 * estimate.part50_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part50_tokens_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part50_tokens_split_flat_2"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_split_flat_2 -"
+                        " min(min(estimate.part57_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms)) *"
+                        " estimate.part58_tokens_split_flat_2 / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_split_flat_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part55_tokens_split_flat_2)"
+                        " if estimate.part48_tokens_split_flat_2 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_tokens_split_flat_2)",
+                ),
+                ("estimate.part62_tokens_split_flat_2", "min(estimate.part52_tokens_split_flat_2, 16 // bytes_of(T))"),
+                ("estimate.part63_tokens_split_flat_2", "min(estimate.part48_tokens_split_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part64_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part62_tokens_split_flat_2 if stride1.dk == 1 else 1, tile.t_n_2),"
+                        " estimate.part63_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part62_tokens_split_flat_2 if stride1.dq == 1 else 1, tile.t_n_2),"
+                        " estimate.part63_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55_tokens_split_flat_2 *"
+                        " (23 + (1 if want_dk else 0) + (1 if want_dq else 0)) + 1) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part53_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part56_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part56_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part64_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part64_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_tokens_split_flat_2,"
+                        " estimate.part65_tokens_split_flat_2)) + estimate.part60_tokens_split_flat_2 +"
+                        " (0.0 if min(estimate.part65_tokens_split_flat_2,"
+                        " cdiv(tile.t_n_2, config.warps_2 * gpu.warp_size)) == estimate.part54_tokens_split_flat_2"
+                        " else estimate.part61_tokens_split_flat_2)) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part66_tokens_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_split_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part49_tokens_split_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part57_tokens_split_flat_2, 255.0), estimate.part25_tokens_split_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part50_tokens_split_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part50_tokens_split_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part69_tokens_split_flat_2", "0.0 + 1.0 * (1.0 / estimate.part38_tokens_split_flat_2)"),
+                (
+                    "estimate.part70_tokens_split_flat_2",
+                    "float(estimate.part49_tokens_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                (
+                    "estimate.part71_tokens_split_flat_2",
+                    "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                ),
+                (
+                    "estimate.part72_tokens_split_flat_2",
+                    "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part71_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part73_tokens_split_flat_2",
+                    (
+                        "next_power_of_2(split.b_2) * estimate.part72_tokens_split_flat_2 *"
+                        " estimate.part71_tokens_split_flat_2"
+                    ),
+                ),
+                ("estimate.part74_tokens_split_flat_2", "float(fit(8, estimate.part73_tokens_split_flat_2 // 512))"),
+                ("estimate.part75_tokens_split_flat_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part76_tokens_split_flat_2", "float(D * S * 4)"),
+                (
+                    "estimate.part77_tokens_split_flat_2",
+                    "tiles(D, estimate.part72_tokens_split_flat_2) * tiles(S, estimate.part71_tokens_split_flat_2)",
+                ),
+                ("estimate.part78_tokens_split_flat_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part79_tokens_split_flat_2",
+                    "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part71_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part80_tokens_split_flat_2",
+                    "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part72_tokens_split_flat_2))",
+                ),
+                (
+                    "estimate.part81_tokens_split_flat_2",
+                    (
+                        "1.0 * estimate.part79_tokens_split_flat_2 * estimate.part80_tokens_split_flat_2 *"
+                        " float(max(split.b_2, 1)) * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part82_tokens_split_flat_2",
+                    "1.0 * estimate.part79_tokens_split_flat_2 * estimate.part80_tokens_split_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part83_tokens_split_flat_2",
+                    (
+                        "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
+                        " if stride1.partial_sum_tokens_split_flat_2 == 1 else 1, next_power_of_2(split.b_2))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_split_flat_2",
+                    "fit(8, estimate.part73_tokens_split_flat_2 // 512) * gpu.warp_size",
+                ),
+                (
+                    "estimate.part85_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, split.b_2) < 16"
+                        " else gcd(16, stride2.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, split.b_2), 16, 4)"
+                        " if stride3.partial_sum_2_tokens_split_flat_2 == 1 else 1, next_power_of_2(split.b_2)),"
+                        " min(min(1 if estimate.part29_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride1.partial_sum_2_tokens_split_flat_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1"
+                        " else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if estimate.part30_tokens_split_flat_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_flat_2,"
+                        " stride2.partial_sum_2_tokens_split_flat_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                        " else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_split_flat_2",
+                    (
+                        "max(min(estimate.part85_tokens_split_flat_2, estimate.part73_tokens_split_flat_2 //"
+                        " estimate.part84_tokens_split_flat_2), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_split_flat_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part84_tokens_split_flat_2 *"
+                        " estimate.part86_tokens_split_flat_2, estimate.part72_tokens_split_flat_2 *"
+                        " estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_split_flat_2",
+                    (
+                        "cdiv(estimate.part71_tokens_split_flat_2,"
+                        " min(estimate.part84_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2, estimate.part86_tokens_split_flat_2))) *"
+                        " cdiv(estimate.part72_tokens_split_flat_2,"
+                        " min(estimate.part72_tokens_split_flat_2,"
+                        " cdiv(estimate.part84_tokens_split_flat_2 * estimate.part86_tokens_split_flat_2,"
+                        " estimate.part71_tokens_split_flat_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part89_tokens_split_flat_2",
+                    (
+                        "estimate.part88_tokens_split_flat_2 *"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part90_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part91_tokens_split_flat_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part83_tokens_split_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)) +"
+                        " (1.0 if estimate.part85_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part89_tokens_split_flat_2) +"
+                        " (1.0 if estimate.part90_tokens_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part88_tokens_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2),"
+                        " estimate.part89_tokens_split_flat_2, estimate.part88_tokens_split_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part92_tokens_split_flat_2",
+                    (
+                        "min(min(estimate.part91_tokens_split_flat_2, 255.0), rate.registers /"
+                        " float(estimate.part84_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_split_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part78_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_tokens_split_flat_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part81_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b_2, 1))"
+                        " if stride3.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part80_tokens_split_flat_2 *"
+                        " (float(max(split.b_2, 1)) if estimate.part80_tokens_split_flat_2 >="
+                        " float(stride3.partial_sum_2_tokens_split_flat_2) else 1.0)"
+                        " if stride2.partial_sum_2_tokens_split_flat_2 == 1 else 1.0),"
+                        " estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.partial_sum_2_tokens_split_flat_2)"
+                        " else 1.0) if stride1.partial_sum_2_tokens_split_flat_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part82_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part80_tokens_split_flat_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part82_tokens_split_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part80_tokens_split_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part79_tokens_split_flat_2 *"
+                        " (estimate.part80_tokens_split_flat_2"
+                        " if estimate.part79_tokens_split_flat_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part91_tokens_split_flat_2 -"
+                        " estimate.part92_tokens_split_flat_2) * float(estimate.part84_tokens_split_flat_2) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms)) *"
+                        " estimate.part93_tokens_split_flat_2 / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_split_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part88_tokens_split_flat_2)",
+                ),
+                ("estimate.part96_tokens_split_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part97_tokens_split_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part98_tokens_split_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part96_tokens_split_flat_2 < 16"
+                        " else estimate.part96_tokens_split_flat_2, 16, 4) if stride2.dlog_rate == 1"
+                        " else 1, estimate.part72_tokens_split_flat_2),"
+                        " min(min(1 if estimate.part97_tokens_split_flat_2 < 16"
+                        " else estimate.part97_tokens_split_flat_2, 16, 4) if stride1.dlog_rate == 1"
+                        " else 1, estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part99_tokens_split_flat_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part86_tokens_split_flat_2,"
+                        " estimate.part72_tokens_split_flat_2 * estimate.part71_tokens_split_flat_2))"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_split_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part99_tokens_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part87_tokens_split_flat_2 >"
+                        " estimate.part99_tokens_split_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part101_tokens_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part88_tokens_split_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2) * 3 +"
+                        " estimate.part89_tokens_split_flat_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
+                        " estimate.part87_tokens_split_flat_2), estimate.part83_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part83_tokens_split_flat_2,"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part84_tokens_split_flat_2)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part87_tokens_split_flat_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part89_tokens_split_flat_2,"
+                        " estimate.part85_tokens_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part88_tokens_split_flat_2,"
+                        " estimate.part90_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part90_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2 * estimate.part72_tokens_split_flat_2,"
+                        " estimate.part84_tokens_split_flat_2)) == estimate.part86_tokens_split_flat_2"
+                        " else estimate.part95_tokens_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part88_tokens_split_flat_2,"
+                        " estimate.part98_tokens_split_flat_2)) +"
+                        " (0.0 if min(estimate.part98_tokens_split_flat_2,"
+                        " cdiv(estimate.part71_tokens_split_flat_2 * estimate.part72_tokens_split_flat_2,"
+                        " estimate.part84_tokens_split_flat_2)) == estimate.part86_tokens_split_flat_2"
+                        " else estimate.part95_tokens_split_flat_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part100_tokens_split_flat_2 * 1.0 +"
+                        " float(estimate.part88_tokens_split_flat_2) * estimate.part100_tokens_split_flat_2 * 1.0) +"
+                        " 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part102_tokens_split_flat_2",
+                    (
+                        "float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms) *"
+                        " estimate.part84_tokens_split_flat_2) * estimate.part101_tokens_split_flat_2 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part103_tokens_split_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part77_tokens_split_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part92_tokens_split_flat_2, rate.threads) /"
+                        " float(estimate.part84_tokens_split_flat_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part78_tokens_split_flat_2 + estimate.part81_tokens_split_flat_2 +"
+                        " estimate.part82_tokens_split_flat_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part104_tokens_split_flat_2",
+                    "float(estimate.part77_tokens_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("launch.elements_tokens_row_2", "max(tile.t_2 * tile.n_2, next_power_of_2(B) * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_row_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_row_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part3_tokens_row_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_row_2",
+                    (
+                        "float(estimate.part2_tokens_row_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part2_tokens_row_2 * 4), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_row_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part6_tokens_row_2",
+                    (
+                        "estimate.part5_tokens_row_2 if gcd(16, S, stride2.readout) < estimate.part5_tokens_row_2"
+                        " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and stride2.readout_2 >= 0 and stride2.readout_2 % estimate.part5_tokens_row_2 =="
+                        " stride2.readout % estimate.part5_tokens_row_2"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part5_tokens_row_2 == stride2.readout %"
+                        " estimate.part5_tokens_row_2) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part5_tokens_row_2 == stride2.readout %"
+                        " estimate.part5_tokens_row_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part7_tokens_row_2",
+                    "tiles(N, tile.t_2) * tiles(S + (estimate.part6_tokens_row_2 - 1), tile.n_2)",
+                ),
+                ("estimate.part8_tokens_row_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part9_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part10_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part9_tokens_row_2 * 4.0",
+                ),
+                (
+                    "estimate.part11_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part9_tokens_row_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part12_tokens_row_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_2",
+                    (
+                        "max(1 if estimate.part6_tokens_row_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part12_tokens_row_2 if estimate.part12_tokens_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout, N) < 16"
+                        " else gcd(16, stride1.readout, N), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_2",
+                    (
+                        "max(min(estimate.part14_tokens_row_2, tile.t_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_row_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part15_tokens_row_2))) * estimate.part16_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_2) +"
+                        " (1.0 if estimate.part18_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part17_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part20_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part21_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0 + estimate.part10_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_tokens_row_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.readout)"
+                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9_tokens_row_2 if stride2.readout_2 == 1 else 1.0),"
+                        " estimate.part8_tokens_row_2 * (estimate.part9_tokens_row_2"
+                        " if estimate.part8_tokens_row_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9_tokens_row_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9_tokens_row_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19_tokens_row_2 -"
+                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_2",
+                    "float(cdiv(estimate.part7_tokens_row_2, gpu.sms)) * estimate.part21_tokens_row_2 / rate.clock",
+                ),
+                (
+                    "estimate.part23_tokens_row_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part17_tokens_row_2)"
+                        " if estimate.part6_tokens_row_2 > 1 else 0.0"
+                    ),
+                ),
+                ("estimate.part24_tokens_row_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_row_2)",
+                ),
+                ("estimate.part26_tokens_row_2", "gcd(16, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part27_tokens_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part28_tokens_row_2", "min(estimate.part6_tokens_row_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part29_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part26_tokens_row_2 < 16"
+                        " else estimate.part26_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
+                        " if estimate.part27_tokens_row_2 < 16"
+                        " else estimate.part27_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.n_2), estimate.part28_tokens_row_2)"
+                    ),
+                ),
+                ("estimate.part30_tokens_row_2", "gcd(16, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part31_tokens_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part32_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part30_tokens_row_2 < 16"
+                        " else estimate.part30_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
+                        " if estimate.part31_tokens_row_2 < 16"
+                        " else estimate.part31_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.n_2), estimate.part28_tokens_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_row_2 + 1 + estimate.part17_tokens_row_2 *"
+                        " 4) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part14_tokens_row_2)) + estimate.part23_tokens_row_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part18_tokens_row_2)) + estimate.part23_tokens_row_2 +"
+                        " (0.0 if min(estimate.part18_tokens_row_2, estimate.part24_tokens_row_2) =="
+                        " estimate.part15_tokens_row_2 else estimate.part25_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part29_tokens_row_2)) + estimate.part23_tokens_row_2 +"
+                        " (0.0 if min(estimate.part29_tokens_row_2, estimate.part24_tokens_row_2) =="
+                        " estimate.part15_tokens_row_2 else estimate.part25_tokens_row_2)) / 1.0 if want_dk else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part32_tokens_row_2)) + estimate.part23_tokens_row_2 +"
+                        " (0.0 if min(estimate.part32_tokens_row_2, estimate.part24_tokens_row_2) =="
+                        " estimate.part15_tokens_row_2 else estimate.part25_tokens_row_2)) / 1.0 if want_dq else 0.0))"
+                        " + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part7_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part33_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part7_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part10_tokens_row_2 + estimate.part10_tokens_row_2), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part38_tokens_row_2",
+                    "float(estimate.part7_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part39_tokens_row_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part40_tokens_row_2", "float(min(D * S * B, B * D * S) * 4)"),
+                ("estimate.part41_tokens_row_2", "float(D * S * 4)"),
+                ("estimate.part42_tokens_row_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part43_tokens_row_2", "1.0 * float(max(B, 1)) * 4.0"),
+                (
+                    "estimate.part44_tokens_row_2",
+                    (
+                        "estimate.part43_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part45_tokens_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part46_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part45_tokens_row_2 * float(max(B, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part47_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part45_tokens_row_2 * 4.0",
+                ),
+                ("estimate.part48_tokens_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part49_tokens_row_2",
+                    (
+                        "min(min(estimate.part48_tokens_row_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_row_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_row_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part50_tokens_row_2 if estimate.part50_tokens_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part51_tokens_row_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
+                        " min(min(estimate.part51_tokens_row_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part51_tokens_row_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_row_2",
+                    (
+                        "max(min(estimate.part52_tokens_row_2, next_power_of_2(B) * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_row_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part53_tokens_row_2,"
+                        " tile.d_2 * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_row_2",
+                    "min(min(estimate.part48_tokens_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part56_tokens_row_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part53_tokens_row_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part53_tokens_row_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_row_2",
+                    "estimate.part56_tokens_row_2 * cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)",
+                ),
+                (
+                    "estimate.part58_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part51_tokens_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part51_tokens_row_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part49_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)) +"
+                        " (1.0 if estimate.part55_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)) +"
+                        " (1.0 if estimate.part52_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_row_2) +"
+                        " (1.0 if estimate.part58_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2),"
+                        " estimate.part57_tokens_row_2, estimate.part56_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44_tokens_row_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part44_tokens_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part46_tokens_row_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(B, 1)) if stride3.total_last == 1 else 1.0),"
+                        " estimate.part45_tokens_row_2 * (float(max(B, 1))"
+                        " if estimate.part45_tokens_row_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part45_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.total_last)"
+                        " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part47_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part45_tokens_row_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part8_tokens_row_2 * (estimate.part45_tokens_row_2"
+                        " if estimate.part8_tokens_row_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part47_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part45_tokens_row_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part45_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dlog_rate)"
+                        " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_row_2 -"
+                        " min(min(estimate.part59_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_row_2",
+                    "float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) * estimate.part60_tokens_row_2 / rate.clock",
+                ),
+                ("estimate.part62_tokens_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part63_tokens_row_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2))"
+                    ),
+                ),
+                ("estimate.part64_tokens_row_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part65_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_tokens_row_2)",
+                ),
+                ("estimate.part66_tokens_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part67_tokens_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part68_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part51_tokens_row_2 if estimate.part66_tokens_row_2 < 16"
+                        " else estimate.part66_tokens_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part51_tokens_row_2 if estimate.part67_tokens_row_2 < 16"
+                        " else estimate.part67_tokens_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_2",
+                    "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part70_tokens_row_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part69_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part69_tokens_row_2"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part56_tokens_row_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)"
+                        " * 7 + estimate.part57_tokens_row_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part54_tokens_row_2), estimate.part49_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_row_2, estimate.part62_tokens_row_2) == 0"
+                        " else estimate.part63_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2),"
+                        " estimate.part55_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part55_tokens_row_2, estimate.part62_tokens_row_2) == 0"
+                        " else estimate.part63_tokens_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56_tokens_row_2,"
+                        " estimate.part58_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part58_tokens_row_2, estimate.part64_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part65_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_tokens_row_2,"
+                        " estimate.part68_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_2, estimate.part64_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part65_tokens_row_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part70_tokens_row_2 * 1.0 +"
+                        " float(estimate.part56_tokens_row_2) * estimate.part70_tokens_row_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part42_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part71_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part59_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part43_tokens_row_2 + estimate.part43_tokens_row_2 +"
+                        " estimate.part46_tokens_row_2 + estimate.part47_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_row_2",
+                    "float(estimate.part42_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("launch.elements_tokens_2", "max(tile.t_2 * tile.n_2, tile.b_2 * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part3_tokens_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_2",
+                    (
+                        "float(estimate.part2_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part2_tokens_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part6_tokens_2",
+                    (
+                        "estimate.part5_tokens_2 if gcd(16, S, stride2.readout) < estimate.part5_tokens_2"
+                        " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and stride2.readout_2 >= 0 and stride2.readout_2 % estimate.part5_tokens_2 =="
+                        " stride2.readout % estimate.part5_tokens_2"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part5_tokens_2 == stride2.readout %"
+                        " estimate.part5_tokens_2) and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part5_tokens_2 == stride2.readout %"
+                        " estimate.part5_tokens_2) else 1"
+                    ),
+                ),
+                ("estimate.part7_tokens_2", "tiles(N, tile.t_2) * tiles(S + (estimate.part6_tokens_2 - 1), tile.n_2)"),
+                ("estimate.part8_tokens_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part9_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part10_tokens_2", "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * 4.0"),
+                (
+                    "estimate.part11_tokens_2",
+                    "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part12_tokens_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_2",
+                    (
+                        "max(1 if estimate.part6_tokens_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part12_tokens_2 if estimate.part12_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout, N) < 16"
+                        " else gcd(16, stride1.readout, N), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_2",
+                    "max(min(estimate.part14_tokens_2, tile.t_2 * tile.n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part16_tokens_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_tokens_2,"
+                        " tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part15_tokens_2)))"
+                        " * estimate.part16_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_2) +"
+                        " (1.0 if estimate.part18_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part17_tokens_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part20_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part21_tokens_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_tokens_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_tokens_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9_tokens_2 if stride2.dk == 1 else 1.0), estimate.part8_tokens_2"
+                        " * (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part11_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9_tokens_2 if stride2.dq == 1 else 1.0), estimate.part8_tokens_2"
+                        " * (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19_tokens_2 -"
+                        " min(min(estimate.part19_tokens_2, 255.0), estimate.part20_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_2",
+                    "float(cdiv(estimate.part7_tokens_2, gpu.sms)) * estimate.part21_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part23_tokens_2",
+                    "fitted.nest_peeled * float(estimate.part17_tokens_2) if estimate.part6_tokens_2 > 1 else 0.0",
+                ),
+                ("estimate.part24_tokens_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_2)",
+                ),
+                ("estimate.part26_tokens_2", "gcd(16, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part27_tokens_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part28_tokens_2", "min(estimate.part6_tokens_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part29_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part26_tokens_2 < 16"
+                        " else estimate.part26_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part27_tokens_2 < 16"
+                        " else estimate.part27_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2),"
+                        " estimate.part28_tokens_2)"
+                    ),
+                ),
+                ("estimate.part30_tokens_2", "gcd(16, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part31_tokens_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part32_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part30_tokens_2 < 16"
+                        " else estimate.part30_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part31_tokens_2 < 16"
+                        " else estimate.part31_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2),"
+                        " estimate.part28_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_2 + 1 + estimate.part17_tokens_2 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part14_tokens_2)) +"
+                        " estimate.part23_tokens_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part18_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part18_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part29_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part29_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part32_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part32_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_2",
+                    (
+                        "float(cdiv(estimate.part7_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part33_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part7_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part19_tokens_2, 255.0), estimate.part20_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part10_tokens_2 + estimate.part10_tokens_2), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part36_tokens_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39_tokens_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part40_tokens_2", "float(min(D * S * B, B * D * S) * 4)"),
+                ("estimate.part41_tokens_2", "float(D * S * 4)"),
+                ("estimate.part42_tokens_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part43_tokens_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part44_tokens_2",
+                    (
+                        "1.0 * estimate.part43_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part43_tokens_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part45_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part46_tokens_2",
+                    "1.0 * estimate.part8_tokens_2 * estimate.part45_tokens_2 * estimate.part43_tokens_2 * 4.0",
+                ),
+                ("estimate.part47_tokens_2", "1.0 * estimate.part8_tokens_2 * estimate.part45_tokens_2 * 4.0"),
+                (
+                    "estimate.part48_tokens_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part48_tokens_2 if estimate.part48_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_2",
+                    (
+                        "max(min(estimate.part51_tokens_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part52_tokens_2)))"
+                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part52_tokens_2, tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part54_tokens_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part55_tokens_2",
+                    "min(min(estimate.part54_tokens_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part56_tokens_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part52_tokens_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_2",
+                    "min(min(estimate.part54_tokens_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part58_tokens_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part53_tokens_2)) +"
+                        " (0.0 + (1.0 if estimate.part55_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " (1.0 if estimate.part57_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " (1.0 if estimate.part51_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2) + estimate.part53_tokens_2 *"
+                        " cdiv(tile.b_2, estimate.part56_tokens_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part56_tokens_2), estimate.part53_tokens_2 *"
+                        " cdiv(tile.b_2, estimate.part56_tokens_2))))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_2",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part44_tokens_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part44_tokens_2 * fitted.nest_l1_hit / 1.0 + estimate.part46_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part43_tokens_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part45_tokens_2 *"
+                        " (estimate.part43_tokens_2 if estimate.part45_tokens_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part45_tokens_2 if estimate.part8_tokens_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part47_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part45_tokens_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part45_tokens_2 if estimate.part8_tokens_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part47_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part45_tokens_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part8_tokens_2 * (estimate.part45_tokens_2"
+                        " if estimate.part8_tokens_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part20_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_2",
+                    "float(cdiv(estimate.part42_tokens_2, gpu.sms)) * estimate.part59_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part61_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part56_tokens_2))",
+                ),
+                ("estimate.part62_tokens_2", "config.stages_2 if estimate.part52_tokens_2 > 1 else 1"),
+                ("estimate.part63_tokens_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part64_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_tokens_2)",
+                ),
+                ("estimate.part65_tokens_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part66_tokens_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part67_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2 if estimate.part65_tokens_2 < 16"
+                        " else estimate.part65_tokens_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2 if estimate.part66_tokens_2 < 16"
+                        " else estimate.part66_tokens_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part52_tokens_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part69_tokens_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part68_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part56_tokens_2 > estimate.part68_tokens_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part56_tokens_2) * 7 +"
+                        " estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part55_tokens_2)) + (0.0"
+                        " if min(estimate.part55_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part61_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part57_tokens_2)) + (0.0"
+                        " if min(estimate.part57_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part61_tokens_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part51_tokens_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part62_tokens_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(1 + estimate.part53_tokens_2 * ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part50_tokens_2))"
+                        " + (0.0 if min(estimate.part50_tokens_2, estimate.part63_tokens_2) =="
+                        " estimate.part52_tokens_2 else estimate.part64_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part67_tokens_2)) +"
+                        " (0.0 if min(estimate.part67_tokens_2, estimate.part63_tokens_2) == estimate.part52_tokens_2"
+                        " else estimate.part64_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part69_tokens_2 * 1.0 + float(estimate.part53_tokens_2) *"
+                        " estimate.part69_tokens_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_2",
+                    (
+                        "float(cdiv(estimate.part42_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part70_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part42_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part20_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part62_tokens_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part43_tokens_2 * 4.0 + 1.0 * estimate.part43_tokens_2 * 4.0 +"
+                        " estimate.part46_tokens_2), 0.0 * (0.0 + estimate.part47_tokens_2)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part62_tokens_2 - 1)))) +"
+                        " estimate.part36_tokens_2"
+                    ),
+                ),
+                ("estimate.part74_tokens_2", "float(estimate.part42_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("stride1.partial_sum_tokens_split_2", "1 if split.b_2 > 1 else 0"),
+                ("stride3.partial_sum_2_tokens_split_2", "D * S if split.b_2 > 1 else 0"),
+                ("stride2.partial_sum_2_tokens_split_2", "S if D > 1 else 0"),
+                ("stride1.partial_sum_2_tokens_split_2", "1 if S > 1 else 0"),
+                ("launch.elements_tokens_split_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_split_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_split_2", "float(B * D * S * 4)"),
+                (
+                    "estimate.part2_tokens_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_tokens_split_2", "float(split.b_2 * D * S * 4)"),
+                ("estimate.part4_tokens_split_2", "max(float(split.b_2 * 4), 1.0)"),
+                ("estimate.part5_tokens_split_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
+                ("estimate.part6_tokens_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_tokens_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part8_tokens_split_2",
+                    (
+                        "1.0 * estimate.part7_tokens_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_tokens_split_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part9_tokens_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                (
+                    "estimate.part10_tokens_split_2",
+                    "estimate.part9_tokens_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)",
+                ),
+                ("estimate.part11_tokens_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_tokens_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part13_tokens_split_2",
+                    (
+                        "1.0 * estimate.part11_tokens_split_2 * estimate.part12_tokens_split_2 *"
+                        " estimate.part7_tokens_split_2 * 4.0"
+                    ),
+                ),
+                ("estimate.part14_tokens_split_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part15_tokens_split_2",
+                    "min(min(estimate.part14_tokens_split_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part16_tokens_split_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_tokens_split_2,"
+                        " stride2.partial_sum_2_tokens_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_split_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_2 == 1 and S > 0"
+                        " and S % 2 == 1 else estimate.part16_tokens_split_2"
+                        " if estimate.part16_tokens_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_split_2",
+                    (
+                        "max(min(estimate.part18_tokens_split_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_split_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_tokens_split_2, tile.d_2"
+                        " * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_split_2",
+                    "min(min(estimate.part14_tokens_split_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part22_tokens_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part19_tokens_split_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part19_tokens_split_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_split_2",
+                    "float(estimate.part22_tokens_split_2 * cdiv(tile.b_2, estimate.part20_tokens_split_2))",
+                ),
+                (
+                    "estimate.part24_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part15_tokens_split_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) +"
+                        " (1.0 if estimate.part21_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2)), 0.0 +"
+                        " (1.0 if estimate.part18_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part23_tokens_split_2 + estimate.part23_tokens_split_2 + fitted.nest_registers *"
+                        " estimate.part23_tokens_split_2), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_split_2)), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part25_tokens_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part26_tokens_split_2",
+                    (
+                        "(0.0 + estimate.part6_tokens_split_2 *"
+                        " (0.0 + estimate.part8_tokens_split_2 * 1.0 / 1.0 + estimate.part8_tokens_split_2 *"
+                        " fitted.nest_l1_hit / 1.0) + float(estimate.part10_tokens_split_2) *"
+                        " (0.0 + estimate.part13_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_split_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_tokens_split_2 *"
+                        " (estimate.part7_tokens_split_2 if estimate.part12_tokens_split_2 >="
+                        " float(stride3.total_last) else 1.0) if stride2.total_last == 1 else 1.0),"
+                        " estimate.part11_tokens_split_2 *"
+                        " (estimate.part12_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " float(estimate.part9_tokens_split_2) *"
+                        " (0.0 + 1.0 * estimate.part11_tokens_split_2 * estimate.part12_tokens_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12_tokens_split_2"
+                        " if stride2.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part12_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride1.partial_sum_2_tokens_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24_tokens_split_2 -"
+                        " min(min(estimate.part24_tokens_split_2, 255.0), estimate.part25_tokens_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_tokens_split_2,"
+                        " estimate.part9_tokens_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_split_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part20_tokens_split_2))"
+                    ),
+                ),
+                ("estimate.part28_tokens_split_2", "config.stages_2 if estimate.part19_tokens_split_2 > 1 else 1"),
+                (
+                    "estimate.part29_tokens_split_2",
+                    "gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D) < 16",
+                ),
+                (
+                    "estimate.part30_tokens_split_2",
+                    "gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S) < 16",
+                ),
+                (
+                    "estimate.part31_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part17_tokens_split_2 if estimate.part29_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D),"
+                        " 16, 4) if stride2.partial_sum_2_tokens_split_2 == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part17_tokens_split_2 if estimate.part30_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S),"
+                        " 16, 4) if stride1.partial_sum_2_tokens_split_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_split_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part19_tokens_split_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part33_tokens_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part32_tokens_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_tokens_split_2 > estimate.part32_tokens_split_2"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_tokens_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part20_tokens_split_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_2),"
+                        " estimate.part15_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part15_tokens_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part27_tokens_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part20_tokens_split_2),"
+                        " estimate.part21_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part21_tokens_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part27_tokens_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0"
+                        " if estimate.part28_tokens_split_2 > 1 else 0.0))) + float(estimate.part10_tokens_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_split_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_tokens_split_2 *"
+                        " cdiv(tile.b_2, estimate.part20_tokens_split_2), estimate.part18_tokens_split_2)) / 1.0) +"
+                        " 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 1.0 if estimate.part28_tokens_split_2 > 1 else 0.0))) +"
+                        " float(estimate.part9_tokens_split_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_split_2,"
+                        " estimate.part31_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_split_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part19_tokens_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22_tokens_split_2))) / 1.0) +"
+                        " (0.0 + float(estimate.part22_tokens_split_2) * estimate.part33_tokens_split_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part33_tokens_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_split_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part34_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part36_tokens_split_2",
+                    (
+                        "max(estimate.part5_tokens_split_2 /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part24_tokens_split_2, 255.0), estimate.part25_tokens_split_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part28_tokens_split_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_tokens_split_2 * 4.0 + 1.0 * estimate.part7_tokens_split_2 *"
+                        " 4.0), float(estimate.part28_tokens_split_2 - 1) * (0.0 + estimate.part13_tokens_split_2)),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_split_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_split_2 - 1)))",
+                ),
+                ("estimate.part38_tokens_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part39_tokens_split_2",
+                    (
+                        "0.0 + estimate.part6_tokens_split_2 * estimate.part37_tokens_split_2 +"
+                        " float(estimate.part10_tokens_split_2) * estimate.part37_tokens_split_2 +"
+                        " float(estimate.part9_tokens_split_2) * (0.0 / estimate.part38_tokens_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part38_tokens_split_2) + 1.0 *"
+                        " (0.0 / estimate.part38_tokens_split_2)"
+                    ),
+                ),
+                ("estimate.part40_tokens_split_2", "0.0 + log2(float(estimate.part20_tokens_split_2)) * 1.0"),
+                ("estimate.part41_tokens_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42_tokens_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_tokens_split_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part44_tokens_split_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part45_tokens_split_2",
+                    (
+                        "float(estimate.part44_tokens_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_tokens_split_2 /"
+                        " max(float(estimate.part44_tokens_split_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part46_tokens_split_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part47_tokens_split_2",
+                    (
+                        "estimate.part46_tokens_split_2 if gcd(16, S, stride2.readout) <"
+                        " estimate.part46_tokens_split_2 and tile.n_2 >= 512 and S > 0 and stride1.readout == 1"
+                        " and aligned.readout > 0 and stride2.readout >= 0 and stride1.readout_2 == 1"
+                        " and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2 and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part46_tokens_split_2 == stride2.readout %"
+                        " estimate.part46_tokens_split_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_split_2",
+                    "tiles(N, tile.t_2) * tiles(S + (estimate.part47_tokens_split_2 - 1), tile.n_2)",
+                ),
+                ("estimate.part49_tokens_split_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part50_tokens_split_2",
+                    "1.0 * estimate.part11_tokens_split_2 * estimate.part49_tokens_split_2 * 4.0",
+                ),
+                (
+                    "estimate.part51_tokens_split_2",
+                    "1.0 * estimate.part11_tokens_split_2 * estimate.part49_tokens_split_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_tokens_split_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_split_2",
+                    (
+                        "max(1 if estimate.part47_tokens_split_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part52_tokens_split_2 if estimate.part52_tokens_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if gcd(16, stride1.readout, N) < 16"
+                        " else gcd(16, stride1.readout, N), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_tokens_split_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2),"
+                        " min(estimate.part47_tokens_split_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_split_2",
+                    (
+                        "max(min(estimate.part54_tokens_split_2, tile.t_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_split_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part55_tokens_split_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part55_tokens_split_2))) * estimate.part56_tokens_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_tokens_split_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2),"
+                        " min(estimate.part47_tokens_split_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part54_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_split_2) +"
+                        " (1.0 if estimate.part58_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part57_tokens_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part43_tokens_split_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + estimate.part50_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2"
+                        " if estimate.part11_tokens_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2 if estimate.part11_tokens_split_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part49_tokens_split_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part11_tokens_split_2 *"
+                        " (estimate.part49_tokens_split_2 if estimate.part11_tokens_split_2 >= float(stride2.dq)"
+                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_split_2 -"
+                        " min(min(estimate.part59_tokens_split_2, 255.0), estimate.part25_tokens_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part48_tokens_split_2, gpu.sms)) * estimate.part60_tokens_split_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_split_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part57_tokens_split_2)"
+                        " if estimate.part47_tokens_split_2 > 1 else 0.0"
+                    ),
+                ),
+                ("estimate.part63_tokens_split_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part64_tokens_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part57_tokens_split_2)",
+                ),
+                ("estimate.part65_tokens_split_2", "gcd(16, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part66_tokens_split_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part67_tokens_split_2", "min(estimate.part47_tokens_split_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part68_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if estimate.part65_tokens_split_2 < 16"
+                        " else estimate.part65_tokens_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part53_tokens_split_2"
+                        " if estimate.part66_tokens_split_2 < 16"
+                        " else estimate.part66_tokens_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.n_2), estimate.part67_tokens_split_2)"
+                    ),
+                ),
+                ("estimate.part69_tokens_split_2", "gcd(16, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part70_tokens_split_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part71_tokens_split_2",
+                    (
+                        "max(min(min(estimate.part53_tokens_split_2 if estimate.part69_tokens_split_2 < 16"
+                        " else estimate.part69_tokens_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part53_tokens_split_2"
+                        " if estimate.part70_tokens_split_2 < 16"
+                        " else estimate.part70_tokens_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.n_2), estimate.part67_tokens_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56_tokens_split_2 + 1 +"
+                        " estimate.part57_tokens_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part54_tokens_split_2)) + estimate.part62_tokens_split_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part58_tokens_split_2)) + estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part58_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part57_tokens_split_2,"
+                        " estimate.part68_tokens_split_2)) + estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part68_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 if want_dk"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_split_2, estimate.part71_tokens_split_2)) +"
+                        " estimate.part62_tokens_split_2 +"
+                        " (0.0 if min(estimate.part71_tokens_split_2, estimate.part63_tokens_split_2) =="
+                        " estimate.part55_tokens_split_2 else estimate.part64_tokens_split_2)) / 1.0 if want_dq"
+                        " else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part48_tokens_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part72_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_split_2",
+                    (
+                        "max(float(cdiv(estimate.part48_tokens_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part59_tokens_split_2, 255.0), estimate.part25_tokens_split_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part50_tokens_split_2 + estimate.part50_tokens_split_2), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75_tokens_split_2", "0.0 + 1.0 * (1.0 / estimate.part38_tokens_split_2)"),
+                (
+                    "estimate.part76_tokens_split_2",
+                    "float(estimate.part48_tokens_split_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part77_tokens_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
+                (
+                    "estimate.part78_tokens_split_2",
+                    "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part77_tokens_split_2))",
+                ),
+                (
+                    "estimate.part79_tokens_split_2",
+                    "next_power_of_2(split.b_2) * estimate.part78_tokens_split_2 * estimate.part77_tokens_split_2",
+                ),
+                ("estimate.part80_tokens_split_2", "float(fit(8, estimate.part79_tokens_split_2 // 512))"),
+                ("estimate.part81_tokens_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part82_tokens_split_2", "float(D * S * 4)"),
+                (
+                    "estimate.part83_tokens_split_2",
+                    "tiles(D, estimate.part78_tokens_split_2) * tiles(S, estimate.part77_tokens_split_2)",
+                ),
+                ("estimate.part84_tokens_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part85_tokens_split_2",
+                    "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part77_tokens_split_2))",
+                ),
+                (
+                    "estimate.part86_tokens_split_2",
+                    "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part78_tokens_split_2))",
+                ),
+                (
+                    "estimate.part87_tokens_split_2",
+                    (
+                        "1.0 * estimate.part85_tokens_split_2 * estimate.part86_tokens_split_2 *"
+                        " float(max(split.b_2, 1)) * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_split_2",
+                    "1.0 * estimate.part85_tokens_split_2 * estimate.part86_tokens_split_2 * 4.0",
+                ),
+                (
+                    "estimate.part89_tokens_split_2",
+                    (
+                        "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
+                        " if stride1.partial_sum_tokens_split_2 == 1 else 1, next_power_of_2(split.b_2))"
+                    ),
+                ),
+                ("estimate.part90_tokens_split_2", "fit(8, estimate.part79_tokens_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part91_tokens_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum_2_tokens_split_2,"
+                        " stride1.partial_sum_2_tokens_split_2, split.b_2) < 16"
+                        " else gcd(16, stride2.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2,"
+                        " split.b_2), 16, 4) if stride3.partial_sum_2_tokens_split_2 == 1"
+                        " else 1, next_power_of_2(split.b_2)),"
+                        " min(min(1 if estimate.part29_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride1.partial_sum_2_tokens_split_2, D),"
+                        " 16, 4) if stride2.partial_sum_2_tokens_split_2 == 1 else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if estimate.part30_tokens_split_2"
+                        " else gcd(16, stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2, S),"
+                        " 16, 4) if stride1.partial_sum_2_tokens_split_2 == 1 else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part92_tokens_split_2",
+                    (
+                        "max(min(estimate.part91_tokens_split_2, estimate.part79_tokens_split_2 //"
+                        " estimate.part90_tokens_split_2), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part90_tokens_split_2 *"
+                        " estimate.part92_tokens_split_2, estimate.part78_tokens_split_2 *"
+                        " estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_split_2",
+                    (
+                        "cdiv(estimate.part77_tokens_split_2,"
+                        " min(estimate.part90_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2, estimate.part92_tokens_split_2))) *"
+                        " cdiv(estimate.part78_tokens_split_2,"
+                        " min(estimate.part78_tokens_split_2,"
+                        " cdiv(estimate.part90_tokens_split_2 * estimate.part92_tokens_split_2,"
+                        " estimate.part77_tokens_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_split_2",
+                    "estimate.part94_tokens_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)",
+                ),
+                (
+                    "estimate.part96_tokens_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part97_tokens_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part89_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)) +"
+                        " (1.0 if estimate.part91_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part95_tokens_split_2) +"
+                        " (1.0 if estimate.part96_tokens_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part94_tokens_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2),"
+                        " estimate.part95_tokens_split_2, estimate.part94_tokens_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part98_tokens_split_2",
+                    (
+                        "min(min(estimate.part97_tokens_split_2, 255.0), rate.registers /"
+                        " float(estimate.part90_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part99_tokens_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part84_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_tokens_split_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part87_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.b_2, 1))"
+                        " if stride3.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part86_tokens_split_2 *"
+                        " (float(max(split.b_2, 1)) if estimate.part86_tokens_split_2 >="
+                        " float(stride3.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride2.partial_sum_2_tokens_split_2 == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.partial_sum_2_tokens_split_2) else 1.0)"
+                        " if stride1.partial_sum_2_tokens_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part88_tokens_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part86_tokens_split_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part88_tokens_split_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part86_tokens_split_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part85_tokens_split_2 *"
+                        " (estimate.part86_tokens_split_2"
+                        " if estimate.part85_tokens_split_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part97_tokens_split_2 - estimate.part98_tokens_split_2)"
+                        " * float(estimate.part90_tokens_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part83_tokens_split_2, gpu.sms)) * estimate.part99_tokens_split_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part101_tokens_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part94_tokens_split_2)",
+                ),
+                ("estimate.part102_tokens_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part103_tokens_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part104_tokens_split_2",
+                    (
+                        "max(min(min(1 if estimate.part102_tokens_split_2 < 16"
+                        " else estimate.part102_tokens_split_2, 16, 4) if stride2.dlog_rate == 1"
+                        " else 1, estimate.part78_tokens_split_2),"
+                        " min(min(1 if estimate.part103_tokens_split_2 < 16"
+                        " else estimate.part103_tokens_split_2, 16, 4) if stride1.dlog_rate == 1"
+                        " else 1, estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part105_tokens_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part92_tokens_split_2,"
+                        " estimate.part78_tokens_split_2 * estimate.part77_tokens_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part106_tokens_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part105_tokens_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part93_tokens_split_2 >"
+                        " estimate.part105_tokens_split_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part107_tokens_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part94_tokens_split_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2) * 3 +"
+                        " estimate.part95_tokens_split_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
+                        " estimate.part93_tokens_split_2), estimate.part89_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part89_tokens_split_2,"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part90_tokens_split_2)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part93_tokens_split_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part95_tokens_split_2,"
+                        " estimate.part91_tokens_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part94_tokens_split_2,"
+                        " estimate.part96_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part96_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2 * estimate.part78_tokens_split_2,"
+                        " estimate.part90_tokens_split_2)) == estimate.part92_tokens_split_2"
+                        " else estimate.part101_tokens_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part94_tokens_split_2,"
+                        " estimate.part104_tokens_split_2)) +"
+                        " (0.0 if min(estimate.part104_tokens_split_2,"
+                        " cdiv(estimate.part77_tokens_split_2 * estimate.part78_tokens_split_2,"
+                        " estimate.part90_tokens_split_2)) == estimate.part92_tokens_split_2"
+                        " else estimate.part101_tokens_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part106_tokens_split_2 * 1.0 + float(estimate.part94_tokens_split_2) *"
+                        " estimate.part106_tokens_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part108_tokens_split_2",
+                    (
+                        "float(cdiv(estimate.part83_tokens_split_2, gpu.sms) * estimate.part90_tokens_split_2) *"
+                        " estimate.part107_tokens_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part109_tokens_split_2",
+                    (
+                        "max(float(cdiv(estimate.part83_tokens_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part98_tokens_split_2, rate.threads) /"
+                        " float(estimate.part90_tokens_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part84_tokens_split_2 + estimate.part87_tokens_split_2 +"
+                        " estimate.part88_tokens_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part110_tokens_split_2",
+                    "float(estimate.part83_tokens_split_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("stride1.partial_sum_split_2", "1 if split.b_2 > 1 else 0"),
+                ("stride3.partial_sum_2_split_2", "D * S if split.b_2 > 1 else 0"),
+                ("stride2.partial_sum_2_split_2", "S if D > 1 else 0"),
+                ("stride1.partial_sum_2_split_2", "1 if S > 1 else 0"),
+                ("launch.elements_split_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_2 * tile.n_2)"),
+                (
+                    "estimate.part0_split_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_split_2", "float(B * D * S * 4)"),
+                (
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3_split_2", "float(split.b_2 * D * S * 4)"),
+                ("estimate.part4_split_2", "max(float(split.b_2 * 4), 1.0)"),
+                ("estimate.part5_split_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
+                ("estimate.part6_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part8_split_2",
+                    (
+                        "1.0 * estimate.part7_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_split_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
+                ),
+                ("estimate.part9_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                ("estimate.part10_split_2", "estimate.part9_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)"),
+                ("estimate.part11_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part13_split_2",
+                    "1.0 * estimate.part11_split_2 * estimate.part12_split_2 * estimate.part7_split_2 * 4.0",
+                ),
+                ("estimate.part14_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                ("estimate.part15_split_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part16_split_2",
+                    "min(min(estimate.part15_split_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part17_split_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_split_2,"
+                        " stride2.partial_sum_2_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part18_split_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
+                        " and S % 2 == 1 else estimate.part17_split_2 if estimate.part17_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part19_split_2",
+                    (
+                        "max(min(min(estimate.part18_split_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part18_split_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part18_split_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_split_2",
+                    (
+                        "max(min(estimate.part19_split_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_split_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_split_2",
+                    "min(min(estimate.part15_split_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part23_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part20_split_2)))"
+                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part20_split_2, tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part24_split_2", "float(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2))"),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "estimate.part14_split_2 + max(max(max(0.0 +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) +"
+                        " (1.0 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)), 0.0 +"
+                        " (1.0 if estimate.part19_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24_split_2 + estimate.part24_split_2 + fitted.nest_registers *"
+                        " estimate.part24_split_2), 0.0 + fitted.nest_registers * float(estimate.part23_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part26_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part27_split_2",
+                    (
+                        "(0.0 + estimate.part6_split_2 * (0.0 + estimate.part8_split_2 * 1.0 / 1.0 +"
+                        " estimate.part8_split_2 * fitted.nest_l1_hit / 1.0) + float(estimate.part10_split_2) *"
+                        " (0.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part12_split_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part11_split_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part9_split_2) *"
+                        " (0.0 + 1.0 * estimate.part11_split_2 * estimate.part12_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12_split_2"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part11_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part25_split_2 - min(min(estimate.part25_split_2, 255.0),"
+                        " estimate.part26_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_split_2,"
+                        " estimate.part9_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part28_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part21_split_2))",
+                ),
+                ("estimate.part29_split_2", "config.stages_2 if estimate.part20_split_2 > 1 else 1"),
+                (
+                    "estimate.part30_split_2",
+                    "gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D) < 16",
+                ),
+                (
+                    "estimate.part31_split_2",
+                    "gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S) < 16",
+                ),
+                (
+                    "estimate.part32_split_2",
+                    (
+                        "max(min(min(estimate.part18_split_2 if estimate.part30_split_2"
+                        " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part18_split_2 if estimate.part31_split_2"
+                        " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_split_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part33_split_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part20_split_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part34_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part33_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part21_split_2 > estimate.part33_split_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part6_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part21_split_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part16_split_2)) + (0.0"
+                        " if min(estimate.part16_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part28_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part22_split_2)) + (0.0"
+                        " if min(estimate.part22_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part28_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29_split_2 > 1"
+                        " else 0.0))) + float(estimate.part10_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2)"
+                        " * 3) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part19_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part29_split_2 > 1"
+                        " else 0.0))) + float(estimate.part9_split_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part32_split_2)) +"
+                        " (0.0 if min(estimate.part32_split_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part20_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part23_split_2) * estimate.part34_split_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part34_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part36_split_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part35_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part37_split_2",
+                    (
+                        "max(estimate.part5_split_2 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part25_split_2, 255.0), estimate.part26_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part29_split_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_split_2 * 4.0 + 1.0 * estimate.part7_split_2 * 4.0),"
+                        " float(estimate.part29_split_2 - 1) * (0.0 + estimate.part13_split_2)), 0.0), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part38_split_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_split_2 - 1)))",
+                ),
+                ("estimate.part39_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part40_split_2",
+                    (
+                        "0.0 + estimate.part6_split_2 * estimate.part38_split_2 + float(estimate.part10_split_2) *"
+                        " estimate.part38_split_2 + float(estimate.part9_split_2) * (0.0 / estimate.part39_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part39_split_2) + 1.0 *"
+                        " (0.0 / estimate.part39_split_2)"
+                    ),
+                ),
+                ("estimate.part41_split_2", "0.0 + log2(float(estimate.part21_split_2)) * 1.0"),
+                ("estimate.part42_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part43_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_split_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part45_split_2",
+                    (
+                        "float(estimate.part44_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part44_split_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part46_split_2", "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part47_split_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part48_split_2", "float(cdiv(cdiv(estimate.part47_split_2, tile.t_2), split.t_2))"),
+                (
+                    "estimate.part49_split_2",
+                    "float(max(estimate.part47_split_2, 1)) / float(cdiv(max(estimate.part47_split_2, 1), tile.t_2))",
+                ),
+                ("estimate.part50_split_2", "1.0 * estimate.part11_split_2 * estimate.part49_split_2 * 4.0"),
+                (
+                    "estimate.part51_split_2",
+                    "1.0 * estimate.part11_split_2 * estimate.part49_split_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_split_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_split_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.readout_2 == 1"
+                        " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and S > 0"
+                        " and S % 2 == 1 else estimate.part52_split_2 if estimate.part52_split_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part54_split_2",
+                    (
+                        "max(min(min(estimate.part53_split_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part55_split_2",
+                    "max(min(estimate.part54_split_2, tile.t_2 * tile.n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part56_split_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part55_split_2)))"
+                        " * cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part55_split_2, tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part57_split_2",
+                    (
+                        "max(min(min(estimate.part53_split_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "estimate.part14_split_2 + (0.0 +"
+                        " (1.0 if estimate.part54_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_split_2) +"
+                        " (1.0 if estimate.part57_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part56_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part59_split_2",
+                    (
+                        "(0.0 + estimate.part48_split_2 *"
+                        " (0.0 + estimate.part50_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_split_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_split_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49_split_2 if stride2.dk == 1 else 1.0), estimate.part11_split_2"
+                        " * (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49_split_2 if stride2.dq == 1 else 1.0), estimate.part11_split_2"
+                        " * (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_split_2 -"
+                        " min(min(estimate.part58_split_2, 255.0), estimate.part26_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part47_split_2, tile.t_2), split.t_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part60_split_2",
+                    "float(cdiv(estimate.part46_split_2, gpu.sms)) * estimate.part59_split_2 / rate.clock",
+                ),
+                ("estimate.part61_split_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part62_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_split_2)",
+                ),
+                ("estimate.part63_split_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part64_split_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                (
+                    "estimate.part65_split_2",
+                    (
+                        "max(min(min(estimate.part53_split_2 if estimate.part63_split_2 < 16"
+                        " else estimate.part63_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if estimate.part64_split_2 < 16"
+                        " else estimate.part64_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                ("estimate.part66_split_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part67_split_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part68_split_2",
+                    (
+                        "max(min(min(estimate.part53_split_2 if estimate.part66_split_2 < 16"
+                        " else estimate.part66_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if estimate.part67_split_2 < 16"
+                        " else estimate.part67_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                ("estimate.part69_split_2", "config.stages_2 if estimate.part55_split_2 > 1 else 1"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part48_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part56_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part54_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part57_split_2)) +"
+                        " (0.0 if min(estimate.part57_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part65_split_2)) +"
+                        " (0.0 if min(estimate.part65_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part68_split_2)) +"
+                        " (0.0 if min(estimate.part68_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part69_split_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "float(cdiv(estimate.part46_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part70_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "max(float(cdiv(estimate.part46_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part58_split_2, 255.0), estimate.part26_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part69_split_2 - 1) *"
+                        " (0.0 + estimate.part50_split_2 + estimate.part50_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "0.0 + estimate.part48_split_2 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part69_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part39_split_2)"
+                    ),
+                ),
+                ("estimate.part74_split_2", "float(estimate.part46_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
+                ("estimate.part76_split_2", "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part75_split_2))"),
+                (
+                    "estimate.part77_split_2",
+                    "next_power_of_2(split.b_2) * estimate.part76_split_2 * estimate.part75_split_2",
+                ),
+                ("estimate.part78_split_2", "float(fit(8, estimate.part77_split_2 // 512))"),
+                ("estimate.part79_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part80_split_2", "float(D * S * 4)"),
+                ("estimate.part81_split_2", "tiles(D, estimate.part76_split_2) * tiles(S, estimate.part75_split_2)"),
+                ("estimate.part82_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                ("estimate.part83_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part75_split_2))"),
+                ("estimate.part84_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part76_split_2))"),
+                (
+                    "estimate.part85_split_2",
+                    "1.0 * estimate.part83_split_2 * estimate.part84_split_2 * float(max(split.b_2, 1)) * 4.0",
+                ),
+                ("estimate.part86_split_2", "1.0 * estimate.part83_split_2 * estimate.part84_split_2 * 4.0"),
+                (
+                    "estimate.part87_split_2",
+                    (
+                        "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
+                        " if stride1.partial_sum_split_2 == 1 else 1, next_power_of_2(split.b_2))"
+                    ),
+                ),
+                ("estimate.part88_split_2", "fit(8, estimate.part77_split_2 // 512) * gpu.warp_size"),
+                (
+                    "estimate.part89_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
+                        " split.b_2) < 16 else gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
+                        " split.b_2), 16, 4) if stride3.partial_sum_2_split_2 == 1"
+                        " else 1, next_power_of_2(split.b_2)),"
+                        " min(min(1 if estimate.part30_split_2"
+                        " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1, estimate.part76_split_2),"
+                        " min(min(1 if estimate.part31_split_2"
+                        " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
+                        " if stride1.partial_sum_2_split_2 == 1 else 1, estimate.part75_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part90_split_2",
+                    "max(min(estimate.part89_split_2, estimate.part77_split_2 // estimate.part88_split_2), 1)",
+                ),
+                (
+                    "estimate.part91_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part88_split_2 * estimate.part90_split_2,"
+                        " estimate.part76_split_2 * estimate.part75_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part92_split_2",
+                    (
+                        "cdiv(estimate.part75_split_2, min(estimate.part88_split_2,"
+                        " cdiv(estimate.part75_split_2, estimate.part90_split_2))) *"
+                        " cdiv(estimate.part76_split_2, min(estimate.part76_split_2,"
+                        " cdiv(estimate.part88_split_2 * estimate.part90_split_2, estimate.part75_split_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part93_split_2",
+                    "estimate.part92_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)",
+                ),
+                (
+                    "estimate.part94_split_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part76_split_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part75_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part95_split_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part87_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)) +"
+                        " (1.0 if estimate.part89_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part93_split_2) +"
+                        " (1.0 if estimate.part94_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part92_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2),"
+                        " estimate.part93_split_2, estimate.part92_split_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part96_split_2",
+                    "min(min(estimate.part95_split_2, 255.0), rate.registers / float(estimate.part88_split_2))",
+                ),
+                (
+                    "estimate.part97_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part82_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part85_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.b_2, 1)) if stride3.partial_sum_2_split_2 == 1 else 1.0),"
+                        " estimate.part84_split_2 * (float(max(split.b_2, 1))"
+                        " if estimate.part84_split_2 >= float(stride3.partial_sum_2_split_2) else 1.0)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part83_split_2 *"
+                        " (estimate.part84_split_2 if estimate.part83_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part86_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part84_split_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part83_split_2 * (estimate.part84_split_2"
+                        " if estimate.part83_split_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part86_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part84_split_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part83_split_2 * (estimate.part84_split_2"
+                        " if estimate.part83_split_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part95_split_2 - estimate.part96_split_2) *"
+                        " float(estimate.part88_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part98_split_2",
+                    "float(cdiv(estimate.part81_split_2, gpu.sms)) * estimate.part97_split_2 / rate.clock",
+                ),
+                (
+                    "estimate.part99_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92_split_2)",
+                ),
+                ("estimate.part100_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part101_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part102_split_2",
+                    (
+                        "max(min(min(1 if estimate.part100_split_2 < 16 else estimate.part100_split_2, 16, 4)"
+                        " if stride2.dlog_rate == 1 else 1, estimate.part76_split_2),"
+                        " min(min(1 if estimate.part101_split_2 < 16 else estimate.part101_split_2, 16, 4)"
+                        " if stride1.dlog_rate == 1 else 1, estimate.part75_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part103_split_2",
+                    (
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part90_split_2,"
+                        " estimate.part76_split_2 * estimate.part75_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part104_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part103_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part91_split_2 > estimate.part103_split_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part105_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part92_split_2 * ((11 if want_dlog_rate else 0) + 1)"
+                        " + cdiv(next_power_of_2(split.b_2), estimate.part91_split_2) * 3 + estimate.part93_split_2 *"
+                        " 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2),"
+                        " estimate.part87_split_2)) + (0.0"
+                        " if min(estimate.part87_split_2, cdiv(next_power_of_2(split.b_2), estimate.part88_split_2))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part93_split_2, estimate.part89_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part92_split_2, estimate.part94_split_2)) +"
+                        " (0.0 if min(estimate.part94_split_2,"
+                        " cdiv(estimate.part75_split_2 * estimate.part76_split_2, estimate.part88_split_2)) =="
+                        " estimate.part90_split_2 else estimate.part99_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part92_split_2, estimate.part102_split_2)) +"
+                        " (0.0 if min(estimate.part102_split_2,"
+                        " cdiv(estimate.part75_split_2 * estimate.part76_split_2, estimate.part88_split_2)) =="
+                        " estimate.part90_split_2 else estimate.part99_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part104_split_2 * 1.0 + float(estimate.part92_split_2) *"
+                        " estimate.part104_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part106_split_2",
+                    (
+                        "float(cdiv(estimate.part81_split_2, gpu.sms) * estimate.part88_split_2) *"
+                        " estimate.part105_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part107_split_2",
+                    (
+                        "max(float(cdiv(estimate.part81_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part96_split_2, rate.threads) /"
+                        " float(estimate.part88_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82_split_2 + estimate.part85_split_2 +"
+                        " estimate.part86_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part108_split_2", "0.0 + 1.0 * (1.0 / estimate.part39_split_2)"),
+                ("estimate.part109_split_2", "float(estimate.part81_split_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_row_2",
+                    (
+                        "max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D) *"
+                        " tile.n_2)"
+                    ),
+                ),
+                ("estimate.part0_row_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part1_row_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_row_2",
+                    (
+                        "float(estimate.part0_row_2 * 4) *"
+                        " max(1.0 - estimate.part1_row_2 / max(float(estimate.part0_row_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_row_2", "float(min(S * D * B, B * D * S) * 4)"),
+                ("estimate.part4_row_2", "float(min(S * D, D * S) * 4)"),
+                ("estimate.part5_row_2", "float(cdiv(tiles(S, tile.n_2), gpu.sms))"),
+                ("estimate.part6_row_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part7_row_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                (
+                    "estimate.part8_row_2",
+                    "float(max(estimate.part6_row_2, 1)) / float(cdiv(max(estimate.part6_row_2, 1), tile.t_2))",
+                ),
+                ("estimate.part9_row_2", "1.0 * float(max(B + 1, 1)) * estimate.part7_row_2 * estimate.part8_row_2"),
+                ("estimate.part10_row_2", "1.0 * float(max(B, 1)) * 4.0"),
+                (
+                    "estimate.part11_row_2",
+                    (
+                        "estimate.part10_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part12_row_2", "1.0 * estimate.part7_row_2 * float(max(D, 1))"),
+                ("estimate.part13_row_2", "estimate.part12_row_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part14_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part15_row_2",
+                    "min(min(estimate.part14_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part16_row_2",
+                    (
+                        "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last, stride2.total_last,"
+                        " stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq if want_dq"
+                        " else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                    ),
+                ),
+                ("estimate.part17_row_2", "max(estimate.part16_row_2 if estimate.part16_row_2 < 16 else 1, 1)"),
+                (
+                    "estimate.part18_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part19_row_2",
+                    (
+                        "max(min(estimate.part18_row_2, max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1),"
+                        " next_power_of_2(B) * next_power_of_2(D) * tile.n_2) // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part20_row_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
+                        " next_power_of_2(D) * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_row_2",
+                    "min(min(estimate.part14_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part22_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part23_row_2",
+                    (
+                        "cdiv(tile.n_2, min(tile.n_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
+                        " next_power_of_2(B + 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part24_row_2",
+                    (
+                        "estimate.part23_row_2 * cdiv(next_power_of_2(D),"
+                        " min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
+                        " tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part25_row_2", "estimate.part24_row_2 * cdiv(next_power_of_2(B), estimate.part20_row_2)"),
+                (
+                    "estimate.part26_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part17_row_2"
+                        " if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part27_row_2",
+                    (
+                        "cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
+                        " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)"
+                    ),
+                ),
+                (
+                    "estimate.part28_row_2",
+                    (
+                        "cdiv(cdiv(max(B + 1, 1), estimate.part27_row_2) * estimate.part27_row_2,"
+                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part19_row_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part29_row_2",
+                    (
+                        "estimate.part28_row_2 * estimate.part23_row_2 *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part19_row_2,"
+                        " tile.n_2 * next_power_of_2(B + 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part30_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part31_row_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part15_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2)) +"
+                        " (1.0 if estimate.part21_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2)) +"
+                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_row_2) + (1.0 if estimate.part26_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part24_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part25_row_2, estimate.part24_row_2))) +"
+                        " (0.0 + (1.0 if estimate.part18_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_row_2) + (1.0 if estimate.part30_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part29_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part29_row_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_row_2",
+                    "min(min(estimate.part31_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part33_row_2",
+                    (
+                        "(0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dk == 1"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dq == 1"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part7_row_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part11_row_2 * (fitted.nest_l1_hit"
+                        " if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part11_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part13_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_last == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(B, 1)) if float(max(D, 1)) >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part7_row_2 *"
+                        " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(D, 1)) if stride2.log_rate == 1"
+                        " else 1.0), estimate.part7_row_2 *"
+                        " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part12_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, float(max(D, 1)) if stride2.dlog_rate == 1 else 1.0), estimate.part7_row_2 *"
+                        " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part31_row_2 - estimate.part32_row_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part6_row_2, tile.t_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part34_row_2",
+                    "cdiv(next_power_of_2(B + 1) * tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part35_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_row_2)",
+                ),
+                ("estimate.part36_row_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part37_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                (
+                    "estimate.part38_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if estimate.part36_row_2 < 16"
+                        " else estimate.part36_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part37_row_2 < 16"
+                        " else estimate.part37_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                ("estimate.part39_row_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part40_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part41_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if estimate.part39_row_2 < 16"
+                        " else estimate.part39_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part40_row_2 < 16"
+                        " else estimate.part40_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                ("estimate.part42_row_2", "config.stages_2 if estimate.part19_row_2 > 1 else 1"),
+                ("estimate.part43_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part44_row_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part20_row_2))"
+                    ),
+                ),
+                ("estimate.part45_row_2", "cdiv(tile.n_2 * next_power_of_2(D), config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part46_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24_row_2)",
+                ),
+                ("estimate.part47_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part48_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part49_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if estimate.part47_row_2 < 16"
+                        " else estimate.part47_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part17_row_2 if estimate.part48_row_2 < 16"
+                        " else estimate.part48_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part50_row_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part19_row_2, next_power_of_2(D) *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part51_row_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part50_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part20_row_2 > estimate.part50_row_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part52_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (fitted.nest_issue * float(estimate.part29_row_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part18_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part30_row_2)) +"
+                        " (0.0 if min(estimate.part30_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part38_row_2)) +"
+                        " (0.0 if min(estimate.part38_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part29_row_2, estimate.part41_row_2)) +"
+                        " (0.0 if min(estimate.part41_row_2, estimate.part34_row_2) == 0 else estimate.part35_row_2))"
+                        " / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part42_row_2 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part24_row_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part20_row_2) * 7 +"
+                        " estimate.part25_row_2 * 3 + estimate.part28_row_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part15_row_2)) + (0.0 if min(estimate.part15_row_2, estimate.part43_row_2) == 0"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part20_row_2),"
+                        " estimate.part21_row_2)) + (0.0 if min(estimate.part21_row_2, estimate.part43_row_2) == 0"
+                        " else estimate.part44_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part22_row_2)) +"
+                        " (0.0 if min(estimate.part22_row_2,"
+                        " cdiv(tile.n_2 * next_power_of_2(D) * next_power_of_2(B), config.warps_2 * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_row_2))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part24_row_2, estimate.part26_row_2)) +"
+                        " (0.0 if min(estimate.part26_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part24_row_2, estimate.part49_row_2)) +"
+                        " (0.0 if min(estimate.part49_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part51_row_2 * 1.0 + float(estimate.part24_row_2) *"
+                        " estimate.part51_row_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53_row_2",
+                    (
+                        "float(cdiv(tiles(S, tile.n_2), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part52_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part54_row_2",
+                    (
+                        "max(estimate.part5_row_2 / max(min(min(min(rate.registers / estimate.part32_row_2,"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part42_row_2 - 1) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * 4.0), 0.0 *"
+                        " (0.0 + estimate.part10_row_2 + estimate.part10_row_2 + estimate.part13_row_2 +"
+                        " estimate.part12_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part55_row_2",
+                    (
+                        "0.0 + float(cdiv(estimate.part6_row_2, tile.t_2)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part42_row_2 - 1)))) + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part56_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "launch.elements_looped_2",
+                    (
+                        "max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2)"
+                    ),
+                ),
+                ("estimate.part0_looped_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part1_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_looped_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_2",
+                    (
+                        "float(estimate.part0_looped_2 * 4) *"
+                        " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_looped_2", "float(min(S * D * B, B * D * S) * 4)"),
+                ("estimate.part4_looped_2", "float(min(S * D, D * S) * 4)"),
+                ("estimate.part5_looped_2", "float(cdiv(tiles(S, tile.n_looped_2), gpu.sms))"),
+                ("estimate.part6_looped_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_looped_2))"),
+                (
+                    "estimate.part7_looped_2",
+                    (
+                        "1.0 * estimate.part6_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_looped_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
+                ),
+                ("estimate.part8_looped_2", "cdiv(N, max(B + 1 - 1, 1))"),
+                (
+                    "estimate.part9_looped_2",
+                    "cdiv(B + 1, tile.b_looped_2) * cdiv(estimate.part8_looped_2, tile.t_looped_2)",
+                ),
+                ("estimate.part10_looped_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_looped_2))"),
+                (
+                    "estimate.part11_looped_2",
+                    (
+                        "float(max(estimate.part8_looped_2, 1)) /"
+                        " float(cdiv(max(estimate.part8_looped_2, 1), tile.t_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_2",
+                    (
+                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_looped_2))) *"
+                        " estimate.part10_looped_2 * estimate.part11_looped_2"
+                    ),
+                ),
+                ("estimate.part13_looped_2", "cdiv(D, tile.d_looped_2) * cdiv(B, tile.b_looped_2)"),
+                ("estimate.part14_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_2))"),
+                (
+                    "estimate.part15_looped_2",
+                    "1.0 * estimate.part10_looped_2 * estimate.part14_looped_2 * estimate.part6_looped_2 * 4.0",
+                ),
+                ("estimate.part16_looped_2", "1.0 * estimate.part10_looped_2 * estimate.part14_looped_2 * 4.0"),
+                ("estimate.part17_looped_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part18_looped_2",
+                    "min(min(estimate.part17_looped_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_looped_2)",
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last, stride2.total_last,"
+                        " stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq if want_dq"
+                        " else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "max(estimate.part19_looped_2 if estimate.part19_looped_2 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    (
+                        "max(min(estimate.part21_looped_2,"
+                        " max(tile.t_looped_2 * tile.n_looped_2 * tile.b_looped_2, tile.b_looped_2 * tile.d_looped_2 *"
+                        " tile.n_looped_2) // (config.warps_looped_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_2",
+                    (
+                        "min(tile.b_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2,"
+                        " tile.d_looped_2 * tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part24_looped_2",
+                    "min(min(estimate.part17_looped_2, 16, 4) if stride1.cu == 1 else 1, tile.b_looped_2)",
+                ),
+                (
+                    "estimate.part25_looped_2",
+                    (
+                        "cdiv(tile.b_looped_2, min(config.warps_looped_2 * gpu.warp_size,"
+                        " cdiv(tile.b_looped_2, estimate.part22_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_2",
+                    (
+                        "cdiv(tile.n_looped_2, min(tile.n_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2, tile.b_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_looped_2",
+                    (
+                        "estimate.part25_looped_2 * estimate.part26_looped_2 *"
+                        " cdiv(tile.t_looped_2, min(tile.t_looped_2,"
+                        " cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2, tile.n_looped_2 *"
+                        " tile.b_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part28_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1"
+                        " else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part29_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_looped_2),"
+                        " min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "estimate.part26_looped_2 * cdiv(tile.d_looped_2,"
+                        " min(tile.d_looped_2, cdiv(config.warps_looped_2 * gpu.warp_size * estimate.part22_looped_2,"
+                        " tile.n_looped_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_2",
+                    "float(estimate.part30_looped_2 * cdiv(tile.b_looped_2, estimate.part23_looped_2))",
+                ),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(0.0 + (1.0 if estimate.part18_looped_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(cdiv(tile.b_looped_2, estimate.part23_looped_2))"
+                        " + (1.0 if estimate.part24_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)) +"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2)), 0.0 +"
+                        " (1.0 if estimate.part21_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_looped_2) +"
+                        " (1.0 if estimate.part28_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part27_looped_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part29_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31_looped_2 + estimate.part31_looped_2 + fitted.nest_registers *"
+                        " estimate.part31_looped_2), 0.0 +"
+                        " (1.0 if estimate.part32_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part30_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "min(min(estimate.part33_looped_2, 255.0), rate.registers /"
+                        " float(config.warps_looped_2 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_2",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_looped_2)) *"
+                        " (0.0 + estimate.part7_looped_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part7_looped_2 * fitted.nest_l1_hit / 1.0) + float(estimate.part9_looped_2) *"
+                        " (0.0 + estimate.part12_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part12_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part12_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_looped_2"
+                        " if stride2.dq == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part11_looped_2 if estimate.part10_looped_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
+                        " float(estimate.part13_looped_2) *"
+                        " (0.0 + estimate.part15_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part14_looped_2 *"
+                        " (estimate.part6_looped_2 if estimate.part14_looped_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part14_looped_2 if estimate.part10_looped_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(D, tile.d_looped_2))"
+                        " * (0.0 + estimate.part16_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14_looped_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part10_looped_2 *"
+                        " (estimate.part14_looped_2 if estimate.part10_looped_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part16_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part14_looped_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part10_looped_2 * (estimate.part14_looped_2"
+                        " if estimate.part10_looped_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part33_looped_2 - estimate.part34_looped_2) *"
+                        " float(config.warps_looped_2 * gpu.warp_size) *"
+                        " float(max(cdiv(B, tile.b_looped_2), estimate.part9_looped_2, cdiv(B + 1, tile.b_looped_2),"
+                        " estimate.part13_looped_2, cdiv(D, tile.d_looped_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_looped_2, estimate.part23_looped_2))"
+                    ),
+                ),
+                ("estimate.part37_looped_2", "config.stages_looped_2 if estimate.part22_looped_2 > 1 else 1"),
+                (
+                    "estimate.part38_looped_2",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part37_looped_2 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part39_looped_2",
+                    "cdiv(tile.b_looped_2 * tile.n_looped_2 * tile.t_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part40_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_looped_2)",
+                ),
+                ("estimate.part41_looped_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part42_looped_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                (
+                    "estimate.part43_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part41_looped_2 < 16"
+                        " else estimate.part41_looped_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part20_looped_2"
+                        " if estimate.part42_looped_2 < 16 else estimate.part42_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                ("estimate.part44_looped_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part45_looped_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part46_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part44_looped_2 < 16"
+                        " else estimate.part44_looped_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.t_looped_2), min(min(estimate.part20_looped_2"
+                        " if estimate.part45_looped_2 < 16 else estimate.part45_looped_2, 16, 16 // bytes_of(T))"
+                        " if stride1.dq == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                ("estimate.part47_looped_2", "float(cdiv(B + 1, tile.b_looped_2))"),
+                (
+                    "estimate.part48_looped_2",
+                    "cdiv(tile.n_looped_2 * tile.d_looped_2, config.warps_looped_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part49_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_looped_2)",
+                ),
+                ("estimate.part50_looped_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part51_looped_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part52_looped_2",
+                    (
+                        "max(min(min(estimate.part20_looped_2 if estimate.part50_looped_2 < 16"
+                        " else estimate.part50_looped_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_looped_2),"
+                        " min(min(estimate.part20_looped_2 if estimate.part51_looped_2 < 16"
+                        " else estimate.part51_looped_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_2",
+                    (
+                        "min(tile.b_looped_2, cdiv(gpu.warp_size * estimate.part22_looped_2, tile.d_looped_2 *"
+                        " tile.n_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part54_looped_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part53_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part23_looped_2 > estimate.part53_looped_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_looped_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_looped_2, estimate.part23_looped_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_looped_2, estimate.part23_looped_2),"
+                        " estimate.part18_looped_2)) + (0.0"
+                        " if min(estimate.part18_looped_2,"
+                        " cdiv(tile.b_looped_2, config.warps_looped_2 * gpu.warp_size)) == 0"
+                        " else estimate.part36_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_looped_2, estimate.part23_looped_2),"
+                        " estimate.part24_looped_2)) + (0.0"
+                        " if min(estimate.part24_looped_2,"
+                        " cdiv(tile.b_looped_2, config.warps_looped_2 * gpu.warp_size)) == 0"
+                        " else estimate.part36_looped_2)) / 1.0) + 0.0 + estimate.part38_looped_2) +"
+                        " float(estimate.part9_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part27_looped_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part21_looped_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_looped_2,"
+                        " estimate.part28_looped_2)) + (0.0"
+                        " if min(estimate.part28_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part43_looped_2)) +"
+                        " (0.0 if min(estimate.part43_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part27_looped_2, estimate.part46_looped_2)) +"
+                        " (0.0 if min(estimate.part46_looped_2, estimate.part39_looped_2) == 0"
+                        " else estimate.part40_looped_2)) / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " estimate.part38_looped_2) + estimate.part47_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part25_looped_2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part13_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part30_looped_2 *"
+                        " cdiv(tile.b_looped_2, estimate.part23_looped_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30_looped_2 *"
+                        " cdiv(tile.b_looped_2, estimate.part23_looped_2), estimate.part29_looped_2)) +"
+                        " (0.0 if min(estimate.part29_looped_2,"
+                        " cdiv(tile.n_looped_2 * tile.d_looped_2 * tile.b_looped_2, config.warps_looped_2 *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part31_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part37_looped_2 > 1"
+                        " else 0.0))) + float(cdiv(D, tile.d_looped_2)) *"
+                        " (fitted.nest_issue * float(estimate.part30_looped_2 * ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part30_looped_2, estimate.part32_looped_2))"
+                        " + (0.0 if min(estimate.part32_looped_2, estimate.part48_looped_2) == 0"
+                        " else estimate.part49_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part30_looped_2, estimate.part52_looped_2)) +"
+                        " (0.0 if min(estimate.part52_looped_2, estimate.part48_looped_2) == 0"
+                        " else estimate.part49_looped_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part30_looped_2) * estimate.part54_looped_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 1.0 + 0.0 + (0.0 + 1.0 * estimate.part54_looped_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part56_looped_2",
+                    (
+                        "float(cdiv(tiles(S, tile.n_looped_2), gpu.sms) * config.warps_looped_2 * gpu.warp_size) *"
+                        " estimate.part55_looped_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part57_looped_2",
+                    (
+                        "max(estimate.part5_looped_2 / max(min(min(min(rate.registers / estimate.part34_looped_2,"
+                        " rate.threads) / float(config.warps_looped_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(float(estimate.part37_looped_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part6_looped_2 * 4.0 + 1.0 * estimate.part6_looped_2 * 4.0),"
+                        " float(estimate.part37_looped_2 - 1) *"
+                        " (0.0 + estimate.part12_looped_2 * 4.0 + estimate.part12_looped_2 * 4.0)), 0.0),"
+                        " float(estimate.part37_looped_2 - 1) * (0.0 + estimate.part15_looped_2)), 0.0 *"
+                        " (0.0 + estimate.part16_looped_2)), 1.0)), 32.0), 1.0),"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part58_looped_2",
+                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part37_looped_2 - 1))",
+                ),
+                ("estimate.part59_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part60_looped_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_looped_2)) * (1.0 / estimate.part58_looped_2) +"
+                        " float(estimate.part9_looped_2) * (2.0 / estimate.part58_looped_2) + estimate.part47_looped_2"
+                        " * (0.0 / estimate.part59_looped_2) + float(estimate.part13_looped_2) *"
+                        " (1.0 / estimate.part58_looped_2) + float(cdiv(D, tile.d_looped_2)) *"
+                        " (1.0 / estimate.part59_looped_2) + 1.0 * (0.0 / estimate.part59_looped_2)"
+                    ),
+                ),
+                ("estimate.part61_looped_2", "0.0 + log2(float(estimate.part23_looped_2)) * 1.0"),
+                ("estimate.part62_looped_2", "float(tiles(S, tile.n_looped_2)) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "0"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                (
+                    "config.variant_2 != 'tokens_row_flat'"
+                    " or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                    " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                ),
+                "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens_row_flat' or config.overlap_2 == 'none'"
+                    " or config.overlap_2 == 'late' or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                (
+                    "config.variant_2 != 'tokens_flat' or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                    " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                ),
+                "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens_flat' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                    " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or max(launch.elements_tokens_split_flat_2, next_power_of_2(split.b_2)) <= 65536"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_split_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens_row' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
+                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or max(launch.elements_tokens_split_2, next_power_of_2(split.b_2)) <= 65536"
+                ),
+                "config.variant_2 != 'tokens_split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.b_2)) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
+                "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'row' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_looped_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_looped_2 == 'none'",
+                "tile.d * next_power_of_2(S) <= 65536",
+                (
+                    "4 * (1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                    " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
+                    " (tile.d * 13 + next_power_of_2(S) * 2 + tile.d * next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                ),
+                "gpu.pdl or config.overlap == 'none'",
+                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 65536",
+                "config.variant_1 != 'scan' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'scan' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'scan' or launch.elements_scan_1 // tile.t_1 * split.t_1 <= 65536",
+                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 65536",
+                "config.variant_1 != 'loop' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'loop' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or gpu.capability == 90"
+                    " and 4 * (2 + next_power_of_2(S)) <= gpu.shared_bytes // 2 and next_power_of_2(S) <= 2048"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.d_1 * next_power_of_2(S) <= 65536",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or 4 * tile.t_1 * (tile.d_1 * 2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                ),
+                "config.variant_1 != 'loop_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'loop_hopper' or tile.t_1 == 1 or tile.t_1 == 2 or tile.t_1 == 4"
+                    " or tile.t_1 == 8 or tile.t_1 == 16 or tile.t_1 == 32"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1 or config.warps_1 == 2"
+                    " or config.warps_1 == 4 or config.warps_1 == 8"
+                ),
+            ),
+            sensible=(
+                "config.variant_2 != 'tokens_row_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
+                "config.variant_2 != 'tokens_row_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_2 <= next_power_of_2(D)",
+                (
+                    "config.variant_2 != 'tokens_row_flat'"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D)) <="
+                    " launch.elements_tokens_row_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row_flat'"
+                    " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_row_flat' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_row_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.b_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
+                "config.variant_2 != 'tokens_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_flat' or tile.b_2 <= next_power_of_2(B)",
+                (
+                    "config.variant_2 != 'tokens_flat'"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) *"
+                    " next_power_of_2(B)) <= launch.elements_tokens_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_flat'"
+                    " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_flat' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_split_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_split_flat' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_split_flat' or tile.b_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or min(64, next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B) *"
+                    " next_power_of_2(N * S)) <= launch.elements_tokens_split_flat_2"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
+                (
+                    "config.variant_2 != 'tokens_split_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_split_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split_flat'"
+                    " or launch.elements_tokens_split_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_split_flat' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_split_flat' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
+                (
+                    "config.variant_2 != 'tokens_row' or"
+                    " min(64, next_power_of_2(S) * next_power_of_2(N) * next_power_of_2(D)) <="
+                    " launch.elements_tokens_row_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 * config.warps_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_row' or tile.t_n_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_row' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_row' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens' or tile.b_2 <= next_power_of_2(B)",
+                (
+                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(S) * next_power_of_2(N) *"
+                    " next_power_of_2(D) * next_power_of_2(B)) <= launch.elements_tokens_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+                ),
+                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.t_n_2 == 1",
+                "config.variant_2 != 'tokens' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens' or split.b_2 == 1",
+                "config.variant_2 != 'tokens' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'tokens_split' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_split' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_split' or tile.b_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'tokens_split' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or min(64, next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B) * next_power_of_2(N)) <="
+                    " launch.elements_tokens_split_2"
+                ),
+                "config.variant_2 != 'tokens_split' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
+                (
+                    "config.variant_2 != 'tokens_split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_split_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_split'"
+                    " or launch.elements_tokens_split_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_split' or tile.t_n_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'tokens_split' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'tokens_split' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'split' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'split' or tile.b_2 <= next_power_of_2(B)",
+                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(S) * next_power_of_2(D) *"
+                    " next_power_of_2(B) * next_power_of_2(N)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
+                "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.t_n_2 == 1",
+                "config.variant_2 != 'split' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'split' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'split' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'split' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'split' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'split' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'split' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'row' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'row' or min(64, next_power_of_2(S) * next_power_of_2(N)) <="
+                    " launch.elements_row_2"
+                ),
+                (
+                    "config.variant_2 != 'row' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_row_2"
+                ),
+                "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'row' or tile.t_n_2 == 1",
+                "config.variant_2 != 'row' or config.merge_2 == 8",
+                "config.variant_2 != 'row' or tile.b_looped_2 == 1",
+                "config.variant_2 != 'row' or config.cache_looped_2 == 'default'",
+                "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'row' or tile.n_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.b_2 == 1",
+                "config.variant_2 != 'row' or split.t_2 == 1",
+                "config.variant_2 != 'row' or tile.d_looped_2 == 1",
+                "config.variant_2 != 'row' or tile.t_looped_2 == 1",
+                "config.variant_2 != 'row' or split.b_2 == 1",
+                "config.variant_2 != 'row' or config.warps_looped_2 == 1",
+                "config.variant_2 != 'row' or config.stages_looped_2 == 1",
+                "config.variant_2 != 'row' or config.overlap_looped_2 == 'none'",
+                "config.variant_2 != 'looped' or tile.b_looped_2 <= next_power_of_2(max(B + 1, B))",
+                "config.variant_2 != 'looped' or tile.n_looped_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'looped' or tile.d_looped_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'looped' or tile.t_looped_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(max(B + 1, B)) * next_power_of_2(S) *"
+                    " next_power_of_2(D) * next_power_of_2(N)) <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or config.warps_looped_2 == 1"
+                    " or 2 * config.warps_looped_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                (
+                    "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_looped_2 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_2 != 'looped' or tile.t_n_2 == 1",
+                "config.variant_2 != 'looped' or tile.n_2 == 1",
+                "config.variant_2 != 'looped' or config.cache_2 == 'default'",
+                "config.variant_2 != 'looped' or config.merge_2 == 8",
+                "config.variant_2 != 'looped' or tile.d_2 == 1",
+                "config.variant_2 != 'looped' or tile.t_2 == 1",
+                "config.variant_2 != 'looped' or tile.b_2 == 1",
+                "config.variant_2 != 'looped' or split.t_2 == 1",
+                "config.variant_2 != 'looped' or split.b_2 == 1",
+                "config.variant_2 != 'looped' or config.warps_2 == 1",
+                "config.variant_2 != 'looped' or config.stages_2 == 1",
+                "config.variant_2 != 'looped' or config.overlap_2 == 'none'",
+                "tile.d <= next_power_of_2(D)",
+                "lanes.n <= next_power_of_2(S)",
+                "config.warps == 1 or tile.d * lanes.n >= config.warps * gpu.warp_size",
+                "tile.d * next_power_of_2(S) * 2 <= 128 * config.warps * gpu.warp_size",
+                "config.variant_1 != 'scan' or tile.n_1 <= next_power_of_2(S)",
+                "config.variant_1 != 'scan' or tile.d_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'scan' or split.t_1 <= next_power_of_2(split.t_1)",
+                (
+                    "config.variant_1 != 'scan' or config.warps_1 == 1"
+                    " or config.warps_1 * gpu.warp_size <= launch.elements_scan_1"
+                ),
+                "config.variant_1 != 'scan' or launch.elements_scan_1 <= 128 * config.warps_1 * gpu.warp_size",
+                (
+                    "config.variant_1 != 'scan' or split.t_1 <="
+                    " next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t_1))"
+                ),
+                "config.variant_1 != 'scan' or lanes.n_1 == 1",
+                "config.variant_1 != 'loop' or tile.n_1 <= next_power_of_2(S)",
+                "config.variant_1 != 'loop' or tile.d_1 <= next_power_of_2(D)",
+                (
+                    "config.variant_1 != 'loop' or config.warps_1 == 1"
+                    " or config.warps_1 * gpu.warp_size <= launch.elements_loop_1"
+                ),
+                "config.variant_1 != 'loop' or launch.elements_loop_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'loop' or tile.t_1 == 1",
+                "config.variant_1 != 'loop' or split.t_1 == 1",
+                "config.variant_1 != 'loop' or lanes.n_1 == 1",
+                "config.variant_1 != 'loop_hopper' or tile.d_1 <= next_power_of_2(D)",
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.t_1 <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))"
+                ),
+                "config.variant_1 != 'loop_hopper' or lanes.n_1 <= next_power_of_2(S)",
+                (
+                    "config.variant_1 != 'loop_hopper' or config.warps_1 == 1"
+                    " or tile.d_1 * lanes.n_1 >= config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'loop_hopper'"
+                    " or tile.d_1 * next_power_of_2(S) <= 128 * config.warps_1 * gpu.warp_size"
+                ),
+                "config.variant_1 != 'loop_hopper' or tile.n_1 == 1",
+                "config.variant_1 != 'loop_hopper' or split.t_1 == 1",
+                "config.variant_1 != 'loop_hopper' or config.stages_1 == 1",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "s_checkpoints",
+                    "f32",
+                    (
+                        (
+                            "(N >> (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                            " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                            " if N >> 5 >= B + 1 - 1 else 2)) + (B + 1 - 1)"
+                        ),
+                        "D",
+                        "S",
+                    ),
+                    role="scratch",
+                ),
+                runtime.Tensor("readout", "f32", ("N", "S"), role="scratch", cleared="True"),
+                runtime.Tensor("readout_2", "f32", ("N", "S"), role="scratch", cleared="True"),
+                runtime.Tensor("total_last", "f32", ("B", "D", "S"), role="scratch"),
+                runtime.Tensor(
+                    "s_chunk",
+                    "f32",
+                    (
+                        (
+                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                            " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
+                            " else 2)"
+                        ),
+                        "B",
+                        "D",
+                        "S",
+                    ),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "s_parts_scan_1",
+                    "f32",
+                    ("B", "D", "S", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
+                runtime.Tensor(
+                    "s_decays_scan_1",
+                    "f32",
+                    ("B", "D", "S", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
+                runtime.Tensor(
+                    "s_exponents_scan_1",
+                    "f32",
+                    ("B", "D", "S", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_tokens_split_flat_2",
+                    "call.int",
+                    ("split.b_2",),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split_flat'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2_tokens_split_flat_2",
+                    "f32",
+                    ("split.b_2", "D", "S"),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split_flat'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_tokens_split_2",
+                    "call.int",
+                    ("split.b_2",),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2_tokens_split_2",
+                    "f32",
+                    ("split.b_2", "D", "S"),
+                    role="scratch",
+                    exists="config.variant_2 == 'tokens_split'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_split_2",
+                    "call.int",
+                    ("split.b_2",),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2_split_2",
+                    "f32",
+                    ("split.b_2", "D", "S"),
+                    role="scratch",
+                    exists="config.variant_2 == 'split'",
+                ),
+            ),
+            launches=(
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals",
+                    programs=(
+                        "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) * tiles(split.t_1, 1)"
+                        " if config.variant_1 == 'scan' and split.t_1 > 1 else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "x", "dt", "log_rate", "k", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t_1, 1)", "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "split.t_1",
+                        "dtype(call.int)", "tile.d_1", "tile.n_1", "divides(tile.n_1, S)", "config.overlap_1",
+                        "tile.t_1", "config.stages_1",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_s_scan",
+                    programs=(
+                        "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) * tiles(split.t_1, 1)"
+                        " if config.variant_1 == 'scan' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "x", "dt", "log_rate", "k", "cu", "first", "s_decays_scan_1", "s_parts_scan_1",
+                        "s_exponents_scan_1", "s_checkpoints",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t_1, 1)", "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "split.t_1",
+                        "B", "dtype(call.int)", "tile.d_1", "tile.n_1", "divides(tile.n_1, S)", "config.overlap_1",
+                        "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "split.t_1 > 1", "tile.t_1",
+                        "config.stages_1",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_s_loop",
+                    programs=(
+                        "tiles(B, 1) * tiles(D, tile.d_1) * tiles(S, tile.n_1) if config.variant_1 == 'loop' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "dt", "log_rate", "k", "cu", "first", "s_checkpoints"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "B", "dtype(call.int)", "tile.d_1",
+                        "tile.n_1", "divides(tile.n_1, S)", "config.overlap_1", "given.first", "config.stages_1",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_s_loop_hopper",
+                    programs="tiles(B, 1) * tiles(D, tile.d_1) if config.variant_1 == 'loop_hopper' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("x", "dt", "log_rate", "k", "cu", "first", "s_checkpoints"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_1)",
+                        "D",
+                        "S",
+                        "N",
+                        "B",
+                        "tile.d_1",
+                        "next_power_of_2(S)",
+                        "lanes.n_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        (
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t_1",
+                        (
+                            "fit(tile.t_1, max(256 * config.warps_1 * gpu.warp_size //"
+                            " (tile.d_1 * next_power_of_2(S)), 1))"
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop_hopper",
+                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "dy", "dlast", "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "dx", "ddt", "dgate",
+                        "dfirst", "s_checkpoints", "readout", "readout_2", "total_last",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d)",
+                        "D",
+                        "S",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "tile.d",
+                        "next_power_of_2(S)",
+                        "lanes.n",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        (
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        "want_dx",
+                        "dtype(T)",
+                        "want_ddt",
+                        "given.gate and want_dgate",
+                        "given.dlast",
+                        (
+                            "1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                            " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1"
+                            " else 2)"
+                        ),
+                        "given.gate",
+                        "given.skip",
+                        (
+                            "fit(1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5"
+                            " if N >> 9 >= B + 1 - 1 and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3"
+                            " if N >> 5 >= B + 1 - 1 else 2),"
+                            " max(64 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(S) * 2), 1))"
+                        ),
+                        "given.first and want_dfirst",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat",
+                    programs=(
+                        "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.t_n_2)"
+                        " if config.variant_2 == 'tokens_row_flat' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.t_n_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "S",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.readout_2 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1)"
+                            " and N * S > 0 and N * S % 2 == 1 else gcd(16, N * S)"
+                        ),
+                        "divides(tile.t_n_2, N * S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row_flat'"
+                        " and want_dlog_rate else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "total_last"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_2)",
+                        "D",
+                        "S",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "next_power_of_2(B)",
+                        "divides(next_power_of_2(B), B)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                        "cdiv(tile.n_2, 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat",
+                    programs=(
+                        "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.t_n_2)"
+                        " if config.variant_2 == 'tokens_flat' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.t_n_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "S",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.readout_2 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1)"
+                            " and N * S > 0 and N * S % 2 == 1 else gcd(16, N * S)"
+                        ),
+                        "divides(tile.t_n_2, N * S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_flat'"
+                        " and want_dlog_rate else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "total_last"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_2)",
+                        "D",
+                        "S",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                        "cdiv(tile.n_2, 16)",
+                        "tile.b_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "config.stages_2",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
+                    programs="tiles(split.b_2, 1) if config.variant_2 == 'tokens_split_flat' else 0",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "cu", "total_last", "partial_sum_2_tokens_split_flat_2", "partial_sum_tokens_split_flat_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "S",
+                        "B",
+                        "split.b_2",
+                        "N",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.b_2",
+                        "tiles(B, tile.b_2) == split.b_2",
+                        "config.stages_2",
+                        "tile.d_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_flat_2 == 1"
+                            " and S > 0 and S % 2 == 1 else"
+                            " gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_flat_2, stride2.partial_sum_2_tokens_split_flat_2) <"
+                            " 16 else 1"
+                        ),
+                        "tile.n_2",
+                        "divides(tile.n_2, S)",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat",
+                    programs=(
+                        "tiles(N * S + ((16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) - 1), tile.t_n_2)"
+                        " if config.variant_2 == 'tokens_split_flat' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.t_n_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        "S",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.readout_2 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1)"
+                            " and N * S > 0 and N * S % 2 == 1 else gcd(16, N * S)"
+                        ),
+                        "divides(tile.t_n_2, N * S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                            " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
+                    programs=(
+                        "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
+                        " tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))"
+                        " if config.variant_2 == 'tokens_split_flat' and want_dlog_rate else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b_2) *"
+                        " fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=(
+                        "log_rate", "dlog_rate", "partial_sum_tokens_split_flat_2", "partial_sum_2_tokens_split_flat_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))",
+                        "D",
+                        "S",
+                        "split.b_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                            " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))"
+                        ),
+                        "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                        "divides(fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)), S)",
+                        "next_power_of_2(split.b_2)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2) if config.variant_2 == 'tokens_row'"
+                        " and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(S + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        ),
+                        "S",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row'"
+                        " and want_dlog_rate else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "total_last"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_2)",
+                        "D",
+                        "S",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "next_power_of_2(B)",
+                        "divides(next_power_of_2(B), B)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                        "cdiv(tile.n_2, 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2) if config.variant_2 == 'tokens'"
+                        " and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(S + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        ),
+                        "S",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens'"
+                        " and want_dlog_rate else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "total_last"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_2)",
+                        "D",
+                        "S",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                        "cdiv(tile.n_2, 16)",
+                        "tile.b_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "config.stages_2",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
+                    programs="tiles(split.b_2, 1) if config.variant_2 == 'tokens_split' else 0",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "total_last", "partial_sum_2_tokens_split_2", "partial_sum_tokens_split_2"),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "S",
+                        "B",
+                        "split.b_2",
+                        "N",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.b_2",
+                        "tiles(B, tile.b_2) == split.b_2",
+                        "config.stages_2",
+                        "tile.d_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.partial_sum_2_tokens_split_2 == 1 and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_tokens_split_2, stride2.partial_sum_2_tokens_split_2) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        "divides(tile.n_2, S)",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        " if config.variant_2 == 'tokens_split' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(S + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        ),
+                        "S",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
+                    programs=(
+                        "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
+                        " tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))"
+                        " if config.variant_2 == 'tokens_split' and want_dlog_rate else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b_2) *"
+                        " fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("log_rate", "dlog_rate", "partial_sum_tokens_split_2", "partial_sum_2_tokens_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))",
+                        "D",
+                        "S",
+                        "split.b_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                            " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))"
+                        ),
+                        "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                        "divides(fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)), S)",
+                        "next_power_of_2(split.b_2)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_partials",
+                    programs="tiles(split.b_2, 1) if config.variant_2 == 'split' else 0",
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "total_last", "partial_sum_2_split_2", "partial_sum_split_2"),
+                    scalars=(),
+                    values=(
+                        "D",
+                        "S",
+                        "B",
+                        "split.b_2",
+                        "N",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.b_2",
+                        "tiles(B, tile.b_2) == split.b_2",
+                        "config.stages_2",
+                        "tile.d_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride3.total_last, stride2.total_last,"
+                            " stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_split_2,"
+                            " stride2.partial_sum_2_split_2) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        "divides(tile.n_2, S)",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_split",
+                    programs=(
+                        "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
+                        " and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(B + 1, 1)",
+                        "S",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.readout == 1 and stride1.readout_2 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk"
+                            " if want_dk else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dk",
+                        (
+                            "0 if (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride2.dk if want_dk else 0, stride2.dq if want_dq"
+                            " else 0) if gcd(16, S, stride2.dk if want_dk else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
+                    programs=(
+                        "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
+                        " tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))"
+                        " if config.variant_2 == 'split' and want_dlog_rate else 0"
+                    ),
+                    warps=(
+                        "fit(8, next_power_of_2(split.b_2) *"
+                        " fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))) *"
+                        " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)) // 512)"
+                    ),
+                    pdl="config.overlap_2 != 'none'",
+                    tensors=("log_rate", "dlog_rate", "partial_sum_split_2", "partial_sum_2_split_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)))",
+                        "D",
+                        "S",
+                        "split.b_2",
+                        "dtype(call.int)",
+                        (
+                            "fit(D, 4096 // (next_power_of_2(split.b_2) *"
+                            " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))"
+                        ),
+                        "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))",
+                        "divides(fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2)), S)",
+                        "next_power_of_2(split.b_2)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_row",
+                    programs=(
+                        "tiles(S, tile.n_2) if config.variant_2 == 'row'"
+                        " and (want_dk or want_dq or want_dlog_rate) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "dk", "dq", "total_last", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        "S",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.n_2",
+                        (
+                            "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "next_power_of_2(B + 1)",
+                        (
+                            "divides(cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8"
+                            " if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1) else 4)"
+                            " if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)) *"
+                            " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1)), B + 1)"
+                        ),
+                        (
+                            "cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1)) *"
+                            " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1)) -"
+                            " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1))"
+                        ),
+                        (
+                            "cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1)) *"
+                            " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
+                            " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
+                            " else next_power_of_2(B + 1))"
+                        ),
+                        "next_power_of_2(D)",
+                        "divides(next_power_of_2(D), D)",
+                        "next_power_of_2(B)",
+                        "divides(next_power_of_2(B), B)",
+                        "config.overlap_2",
+                        "want_dlog_rate",
+                        "cdiv(tile.n_2, 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                        "want_dlog_rate",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_looped",
+                    programs=(
+                        "tiles(S, tile.n_looped_2) if config.variant_2 == 'looped'"
+                        " and (want_dk or want_dq or want_dlog_rate) else 0"
+                    ),
+                    warps="config.warps_looped_2",
+                    pdl="config.overlap_looped_2 != 'none' and config.overlap_looped_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "dk", "dq", "readout", "readout_2", "total_last"),
+                    scalars=(),
+                    values=(
+                        "S",
+                        "D",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.n_looped_2",
+                        (
+                            "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last,"
+                            " stride2.total_last, stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq"
+                            " if want_dq else 0, stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_looped_2, S)",
+                        "config.overlap_looped_2",
+                        "tile.b_looped_2",
+                        "want_dlog_rate",
+                        "config.stages_looped_2",
+                        "divides(tile.b_looped_2, B + 1)",
+                        "tile.t_looped_2",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_looped_2 == 'bypass' else ''",
+                        "want_dq",
+                        "tile.d_looped_2",
+                        "'' if config.cache_looped_2 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                    ),
+                ),
             ),
         ),
         runtime.Variant(
             name="stepwise",
-            digest="6f85ca0df2e5",
-            applies="next_power_of_2(S) > 32768",
+            digest="54289d0a0c90",
+            applies=(
+                "not (next_power_of_2(S) <= 32768 or gpu.capability == 90"
+                " and 4 * (1 << (6 if N >> 11 >= B + 1 - 1 and D >= 64 and S >= 64 else 5 if N >> 9 >= B + 1 - 1"
+                " and D >= 32 and S >= 32 else 4 if N >> 7 >= B + 1 - 1 else 3 if N >> 5 >= B + 1 - 1 else 2)) *"
+                " (13 + next_power_of_2(S) * 2 + next_power_of_2(S)) <= gpu.shared_bytes // 2"
+                " and next_power_of_2(S) <= 2048)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("warps_1", (1, 2, 4, 8, 16), "8", group="_1"),
@@ -5030,14 +16416,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "'split_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                        " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                        " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                         " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                        " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                        " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                         " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5057,17 +16443,17 @@ DESCRIPTION = runtime.Description(
                         (
                             "'split_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'split_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5090,14 +16476,14 @@ DESCRIPTION = runtime.Description(
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5120,14 +16506,14 @@ DESCRIPTION = runtime.Description(
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5145,20 +16531,19 @@ DESCRIPTION = runtime.Description(
                             " else 'split'"
                         ),
                         (
-                            "'split' if 1 < 4 * gpu.sms and B > 128"
-                            " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            "'split' if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5181,14 +16566,14 @@ DESCRIPTION = runtime.Description(
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5211,14 +16596,14 @@ DESCRIPTION = runtime.Description(
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
-                            " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'row_flat'"
+                            " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
-                            " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split'"
+                            " if not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -5396,15 +16781,17 @@ DESCRIPTION = runtime.Description(
                     "split.b_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(B, tile.b_2), 4 * gpu.sms) if config.variant_2 == 'split_flat' else 1"
+                        "fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1)) if config.variant_2 == 'split_flat' else 1"
                         " if config.variant_2 == 'row_flat' else 1 if config.variant_2 == 'looped_flat'"
-                        " else fit(cdiv(B, tile.b_2), 4 * gpu.sms) if config.variant_2 == 'split' else 1"
+                        " else fit(cdiv(B, tile.b_2), max(4 * gpu.sms, 1)) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(B, tile.b_2), 4 * 4 * gpu.sms) if config.variant_2 == 'split_flat' else 1"
-                            " if config.variant_2 == 'row_flat' else 1 if config.variant_2 == 'looped_flat'"
-                            " else fit(cdiv(B, tile.b_2), 4 * 4 * gpu.sms) if config.variant_2 == 'split' else 1"
+                            "fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1)) if config.variant_2 == 'split_flat'"
+                            " else 1 if config.variant_2 == 'row_flat' else 1"
+                            " if config.variant_2 == 'looped_flat'"
+                            " else fit(cdiv(B, tile.b_2), 4 * max(4 * gpu.sms, 1)) if config.variant_2 == 'split'"
+                            " else 1"
                         ),
                     ),
                     group="_2",
@@ -5689,7 +17076,7 @@ DESCRIPTION = runtime.Description(
                 ("span.total_3_last", "B * D * S"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "4 * B * D * S if given.first else 0"),
-                ("estimate.part2_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3_1", "bytes_of(T) * min(B * D * estimate.part2_1, N * D)"),
                 ("estimate.part4_1", "bytes_of(T) * min(B * S * estimate.part2_1, N * S)"),
                 ("estimate.part5_1", "4 * D if given.skip else 0"),
@@ -5721,7 +17108,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
                 ("estimate.part5", "4 * min(B * D * S * estimate.part2, N * D * S)"),
@@ -7776,6 +19163,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.d_n_2, 16)",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -7802,6 +19190,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.d_n_2, D * S)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.d_n_2, 16)",
                         "tile.b_2",
                         "config.stages_2",
@@ -7840,7 +19229,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_split_merge",
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_split_flat_merge",
                     programs=(
                         "tiles(D, fit(D, 4096 // (next_power_of_2(split.b_2) *"
                         " fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))))) *"
@@ -7903,6 +19292,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "want_dlog_rate",
@@ -7938,6 +19328,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.n_2, S)",
                         "config.overlap_2",
+                        "want_dlog_rate",
                         "cdiv(tile.n_2, 16)",
                         "tile.b_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan",
-    digest="195dba29fbb2",
+    digest="0e4a9ada4c1d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -62,7 +62,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="scan",
-            digest="b4e848ab452f",
+            digest="86129da76e6a",
             applies="next_power_of_2(S) <= 1024",
             preferred="True",
             knobs=(
@@ -77,7 +77,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
-                    "fit(max(cdiv(N, max(B, 1)), 0), max(4096 // (next_power_of_2(S) * tile.d), 2))",
+                    "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), max(4096 // (next_power_of_2(S) * tile.d), 2))",
                 ),
                 runtime.Knob(
                     "split.t",
@@ -85,7 +85,7 @@ DESCRIPTION = runtime.Description(
                     "1",
                     alternatives=(
                         (
-                            "fit(fit(cdiv(max(cdiv(N, max(B, 1)), 0), tile.t),"
+                            "fit(fit(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t),"
                             " max(8 * gpu.sms // max(tiles(B, 1) * tiles(D, tile.d), 1), 1)), tile.t)"
                         ),
                     ),
@@ -95,7 +95,7 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16),
                     "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "2 if max(cdiv(N, max(B, 1)), 0) > 2 * tile.t else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "2 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 2 * tile.t else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -112,7 +112,7 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.t * tile.d * next_power_of_2(S)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
                 ("estimate.part5", "4 * D if given.skip else 0"),
@@ -195,7 +195,7 @@ DESCRIPTION = runtime.Description(
                 "split.t <= next_power_of_2(split.t)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "split.t <= next_power_of_2(cdiv(max(cdiv(N, max(B, 1)), 0), tile.t))",
+                "split.t <= next_power_of_2(cdiv(max(cdiv(N, max(B + 1 - 1, 1)), 0), tile.t))",
             ),
             scratch=(
                 runtime.Tensor("s_parts", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
@@ -313,7 +313,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="28a68c86ac2a",
+            digest="55dba125fade",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -335,7 +335,7 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -361,7 +361,7 @@ DESCRIPTION = runtime.Description(
                 ("launch.elements", "tile.d * next_power_of_2(S)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
                 ("estimate.part5", "4 * D if given.skip else 0"),
@@ -465,8 +465,201 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="loop_hopper",
+            digest="af0d7df1da0c",
+            applies=(
+                "gpu.capability == 90 and 4 * (4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2"
+                " and next_power_of_2(S) <= 2048"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.d",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8),
+                    (
+                        "fit(min(tile.d, 4 if next_power_of_2(S) > gpu.warp_size else 1),"
+                        " max(tile.d * next_power_of_2(S) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "lanes.n",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(min(next_power_of_2(S), gpu.warp_size),"
+                        " max(min(next_power_of_2(S) // 4, 8), config.warps * gpu.warp_size // tile.d, 1)"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps * gpu.warp_size // tile.d, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(S) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(D, (4 if next_power_of_2(S) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * D * next_power_of_2(S) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(S), 1)), next_power_of_2(S)), 1), 32))"
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
+                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
+                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
+                " estimate.part6 + float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) *"
+                " estimate.part7 + float(estimate.part3) * estimate.part8 + estimate.part9 + estimate.part9 +"
+                " float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
+                " float(estimate.part3 if given.gate else 0) * estimate.part8 + float(estimate.part3) * estimate.part8"
+                " + (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part1)) *"
+                " estimate.part7) / rate.l2, float(estimate.part11 * estimate.part2) *"
+                " (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part11) / max(min(min(rate.registers /"
+                " (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(config.warps * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) + 1024), 32))),"
+                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part2) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.n)) * 1.0)) *"
+                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part14 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "4 * B * D * S"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
+                ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
+                ("estimate.part5", "4 * D if given.skip else 0"),
+                ("estimate.part6", "float(estimate.part0 * tiles(D, tile.d)) * 8.0"),
+                ("estimate.part7", "max(32.0 / float(4 * next_power_of_2(S)), 1.0)"),
+                ("estimate.part8", "max(32.0 / float(bytes_of(T) * tile.d), 1.0)"),
+                (
+                    "estimate.part9",
+                    (
+                        "float(estimate.part4 * tiles(D, tile.d)) *"
+                        " max(32.0 / float(bytes_of(T) * next_power_of_2(S)), 1.0)"
+                    ),
+                ),
+                ("estimate.part10", "4.0 * (float(B * D) * float(S))"),
+                ("estimate.part11", "cdiv(tiles(B, 1) * tiles(D, tile.d), gpu.sms)"),
+                ("estimate.part12", "max(tile.d * lanes.n, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    (
+                        "32.0 + 1.5 * float(tile.d) * float(next_power_of_2(S)) * 1.0 /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "((float(12 * max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 4 *"
+                        " max(tile.d, config.warps * gpu.warp_size) + tile.d * 63 + next_power_of_2(S) * 2 + 4 *"
+                        " estimate.part12 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(S), 4 * lanes.n))"
+                        " + 2.0 * (log2(float(lanes.n)) * 1.0) * float(estimate.part12) -"
+                        " float(tile.d * next_power_of_2(S) * 7)) * fitted.scan_hopper_loop_issue + 4.0 *"
+                        " max(estimate.part13 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "D"),
+            ),
+            legal=(
+                "tile.d * next_power_of_2(S) <= 65536",
+                "4 * tile.t * (tile.d * 4 + next_power_of_2(S) * 2) <= gpu.shared_bytes // 2",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.d <= next_power_of_2(D)",
+                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+                "lanes.n <= next_power_of_2(S)",
+                "config.warps == 1 or tile.d * lanes.n >= config.warps * gpu.warp_size",
+                "tile.d * next_power_of_2(S) <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "selective_scan_loop_hopper",
+                    programs="(tiles(B, 1) + 1) * tiles(D, tile.d)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d)",
+                        "D",
+                        "S",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "tile.d",
+                        "next_power_of_2(S)",
+                        "lanes.n",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "divides(tile.d, D)",
+                        (
+                            "divides(cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)), S)"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S)) -"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        (
+                            "cdiv(max(S, 1), cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024"
+                            " and divides(64, S) else 4) if next_power_of_2(S) >= 128 else next_power_of_2(S)) *"
+                            " (cdiv(next_power_of_2(S), 8 if next_power_of_2(S) >= 1024 and divides(64, S) else 4)"
+                            " if next_power_of_2(S) >= 128 else next_power_of_2(S))"
+                        ),
+                        "dtype(T)",
+                        "given.first",
+                        "tile.t",
+                        "given.gate",
+                        "given.skip",
+                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.d * next_power_of_2(S)), 1))",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="stepwise",
-            digest="3ba55805fd91",
+            digest="e617acfdfc93",
             preferred="next_power_of_2(S) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
@@ -493,7 +686,7 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
-                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
                 ("estimate.part5", "4 * D if given.skip else 0"),

@@ -583,6 +583,109 @@ def sigmoid_attention_backward_dq_stream_merge(
         tl.store(dq_ptrs, (total * scale).to(T), h_mask & i_mask & d_mask)
 
 
+@triton.jit(do_not_specialize=["G", "I", "J"])
+def sigmoid_attention_backward_dq_looped(
+    do_ptr, q_ptr, k_ptr, v_ptr, dq_ptr,
+    scale: tl.float32, bias: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
+    d_tiles, i_tiles, h_tiles, D, E, G, I, J,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, want_dq: tl.constexpr,
+    D_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    causal: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // i_tiles // h_tiles
+    pid_h = pid // d_tiles // i_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
+    h_mask = h < G * R
+    pid_i = pid // d_tiles % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, :, None, None]
+    i_mask = i < I
+    pid_d = pid % d_tiles
+    d_2 = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+    if OVERLAP == "prefetch":
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = j_2 < J
+        if want_dq:
+            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+            k_ptrs_3 = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j_2 * k_stride_2, ALIGN)
+                + d_sector * k_stride_3
+            )
+            k_mask = h_mask & j_mask_2 & (d_sector < kl.multiple_of(D, ALIGN))
+            kl.prefetch(k_ptrs_3, k_mask & (pid_i == 0))
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+    for j_start in range(0, J, BLOCK_J):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask = j < J
+
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+        k_ptrs_2 = (
+            k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d_2 * k_stride_3
+        )
+        k_2 = tl.load(k_ptrs_2, h_mask & j_mask & d_mask_2).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # let t2 = T(sum(e: do[b, h, i, e] * v[b, h // R, j, e]) * t * (1.0 - t)) * k[b, h // R, j, d]
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+            )
+            do = tl.load(do_ptrs, h_mask & i_mask & e_mask).to(tl.float32)
+            v_ptrs = (
+                v_ptr + kl.multiple_of(b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2, ALIGN) + e * v_stride_3
+            )
+            v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
+            total_acc = tl.where(e_mask, total_acc + do * v, total_acc)
+        total = tl.sum(total_acc, 3, keep_dims=True)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+            q_ptrs = q_ptr + kl.multiple_of(b * q_stride_0 + h * q_stride_1 + i * q_stride_2, ALIGN) + d * q_stride_3
+            q = tl.load(q_ptrs, h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+            k_ptrs = (
+                k_ptr + kl.multiple_of(b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2, ALIGN) + d * k_stride_3
+            )
+            k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
+            total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
+        total_2 = tl.sum(total_acc, 3, keep_dims=True)
+
+        # let c = j <= i + J - I or not causal
+        c = (j <= i + J - I) | (not causal)
+
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+        s = scale * total_2 + bias
+
+        # let t = sigmoid(s)
+        t = kl.fast_sigmoid(s)
+
+        # let t2 = T(sum(e: do[b, h, i, e] * v[b, h // R, j, e]) * t * (1.0 - t)) * k[b, h // R, j, d]
+        t2 = (total * t * (1.0 - t)).to(T).to(tl.float32) * k_2
+
+        # dq[b, h, i, d] = sum(j if c: t2) * scale
+        total_acc_2 = tl.where(j_mask & c, total_acc_2 + t2, total_acc_2)
+    total = tl.sum(total_acc_2, 2, keep_dims=True)
+    if HAS_DQ:
+        # dq[b, h, i, d] = sum(j if c: t2) * scale
+        dq_ptrs = (
+            dq_ptr + kl.multiple_of(b * dq_stride_0 + h * dq_stride_1 + i * dq_stride_2, ALIGN) + d_2 * dq_stride_3
+        )
+        tl.store(dq_ptrs, (total * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["G", "J"])
 def sigmoid_attention_backward_stream_align(
     v_ptr, v_aligned_ptr,
@@ -1601,6 +1704,7 @@ def sigmoid_attention_backward_looped(
                 # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
                 total_acc_2 = tl.where(r_mask & i_mask & c, total_acc_2 + t4, total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DK:
             # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
             dk_ptrs = (
@@ -1658,6 +1762,7 @@ def sigmoid_attention_backward_looped(
                 # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
                 total_acc_2 = tl.where(r_mask & i_mask & c, total_acc_2 + do * t3.to(T).to(tl.float32), total_acc_2)
         total = tl.sum(tl.sum(total_acc_2, 4, keep_dims=True), 2, keep_dims=True)
+        total = kl.at_once(total, total_acc_2, tl.sum)
         if HAS_DV:
             # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
             dv_ptrs = (
@@ -2429,4 +2534,4 @@ def sigmoid_attention_backward_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention_backward, DESCRIPTION, digest="106163b53be9")
+KERNEL = runtime.Kernel(sigmoid_attention_backward, DESCRIPTION, digest="1194303b00e9")

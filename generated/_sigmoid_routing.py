@@ -47,8 +47,8 @@ def sigmoid_routing_row(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, CLAIMED_RUN: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
     pid_m = tl.program_id(0).to(INT)
@@ -63,7 +63,7 @@ def sigmoid_routing_row(
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
         kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_ptrs = bias_ptr + e_sector * bias_stride_0
             kl.prefetch(bias_ptrs, (e_sector < kl.multiple_of(E, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -88,8 +88,12 @@ def sigmoid_routing_row(
 
     # let gate = sigmoid(logits[m, expert])
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     gate = kl.fast_sigmoid(logits)
 
     # gates[m, r] = scale * (gate / (sum(r: gate) + 1e-20) if normalise else gate)
@@ -105,4 +109,4 @@ def sigmoid_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="6553a2714781")
+KERNEL = runtime.Kernel(sigmoid_routing, DESCRIPTION, digest="874e24bf5532")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_backward",
-    digest="01f4cffdc128",
+    digest="d0cd79ac7456",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -37,9 +37,9 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="9b30dbc4bf76",
+            digest="489dc5610095",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="M < 4 * gpu.sms and K > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
                 runtime.Knob(
                     "tile.r",
@@ -65,9 +65,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -666,6 +666,7 @@ DESCRIPTION = runtime.Description(
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -698,6 +699,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(tile.r, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                         "normalise",
                     ),
                 ),
@@ -740,7 +742,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="dc115583402c",
+            digest="0d3a3a7910d2",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
             preferred="max(next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
@@ -753,6 +755,11 @@ DESCRIPTION = runtime.Description(
                             "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
                             " gpu.tile // 2 // next_power_of_2(K)))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K) > 1"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -764,6 +771,12 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
@@ -1149,6 +1162,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(next_power_of_2(K), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                         "normalise",
                     ),
                     options=(
@@ -1195,7 +1209,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped_flat",
-            digest="e9f4b52220cd",
+            digest="6ff33ab794a1",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
             preferred="False",
             knobs=(
@@ -1658,6 +1672,7 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
+                        "2 if gpu.capability > 0 else 1",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "normalise",
                     ),
@@ -1705,10 +1720,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="128c8e928a52",
+            digest="293aadf8378a",
             preferred=(
-                "M < 4 * gpu.sms and K > 8192 and not"
-                " ((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+                "not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
             knobs=(
                 runtime.Knob(
@@ -1735,15 +1750,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
                     "tile.i1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
+                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -1785,21 +1816,21 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
                 " (0.0 + float(estimate.part2 * 4) *"
                 " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part64, estimate.part73,"
-                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part58)) * 1.0 + log2(float(estimate.part58)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part72 * estimate.part43 + estimate.part63) +"
-                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part73 + estimate.part76)) +"
+                " estimate.part63, estimate.part72,"
+                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part71 * estimate.part43 + estimate.part62) +"
+                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part63 + estimate.part72 + estimate.part75)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part77 * max(1.0 - estimate.part4 / max(estimate.part77, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part89, estimate.part93,"
-                " (estimate.part94 * (estimate.part95 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part92 * estimate.part43 + estimate.part88) +"
-                " max(estimate.part94 * estimate.part95 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part89 + estimate.part93 + estimate.part96))"
+                " (0.0 + estimate.part76 * max(1.0 - estimate.part4 / max(estimate.part76, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part90, estimate.part94,"
+                " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part93 * estimate.part43 + estimate.part89) +"
+                " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part97) + fitted.nest_not_overlapped *"
+                " (estimate.part90 + estimate.part94 + estimate.part97))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
@@ -1810,7 +1841,13 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
                 ("stride1.partial_sum_2", "1 if M > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m * tile.i1)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m,"
+                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) * tile.i1)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 ("estimate.part2", "min(M * K, M * E)"),
@@ -2012,9 +2049,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
                 ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
                 ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part51", "max(1.0, estimate.part9 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part52",
+                    "estimate.part51",
                     (
                         "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
                         " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
@@ -2022,31 +2058,31 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part52",
                     (
-                        "max(min(min(estimate.part52 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
                         " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part52 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
                         " if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part53",
                     (
-                        "max(min(estimate.part53, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part54",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
+                ),
+                (
                     "estimate.part55",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.r)))",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54",
                 ),
                 (
                     "estimate.part56",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part54))) * estimate.part55",
-                ),
-                (
-                    "estimate.part57",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
                         " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
@@ -2054,12 +2090,12 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part58",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part54, tile.m))",
+                    "estimate.part57",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
                 ),
-                ("estimate.part59", "estimate.part55 * cdiv(next_power_of_2(split.r), estimate.part58)"),
+                ("estimate.part58", "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)"),
                 (
-                    "estimate.part60",
+                    "estimate.part59",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
                         " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
@@ -2067,27 +2103,27 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part60",
                     (
-                        "max(min(min(estimate.part52 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
                         " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part52 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
                         " if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part61",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56) + estimate.part24 * float(estimate.part56) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part56, estimate.part59))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + estimate.part24 * float(estimate.part55) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part62",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
@@ -2098,74 +2134,76 @@ DESCRIPTION = runtime.Description(
                         " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
                         " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
-                        " estimate.part13 + estimate.part10 * (1.0 + fitted.nest_store_run / (estimate.part51 * 4.0)))"
-                        " + fitted.nest_spill_bytes * ((estimate.part62 -"
-                        " min(min(estimate.part62, 255.0), estimate.part29)) * float(config.warps * gpu.warp_size) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " estimate.part13 + estimate.part10 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
-                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
-                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56)"),
-                ("estimate.part68", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part63", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part64", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
+                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
+                ("estimate.part67", "gcd(16, stride1.dlogits_total, M) < 16"),
                 (
-                    "estimate.part69",
+                    "estimate.part68",
                     (
-                        "min(min(1 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part70", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part54, tile.m))"),
+                ("estimate.part69", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"),
+                (
+                    "estimate.part70",
+                    (
+                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+                        " (fitted.nest_across_warps if estimate.part57 > estimate.part69 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part71",
                     (
-                        "float(estimate.part55) * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if estimate.part58 > estimate.part70 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 *"
+                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 *"
+                        " (24 + (9 if normalise else 0)) + estimate.part58 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
+                        " (0.0 + estimate.part70 + estimate.part70) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part72",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part55 *"
-                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part56 *"
-                        " (24 + (9 if normalise else 0)) + estimate.part59 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56, estimate.part53)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, estimate.part32) == estimate.part54 else estimate.part67)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part67)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, estimate.part32) == 0 else estimate.part67)) / 1.0) +"
-                        " (0.0 + estimate.part71 + estimate.part71) + 0.0))"
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part73",
                     (
-                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
                         "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part29),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
                         " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part75", "0.0 + 1.0 * (2.0 / estimate.part41)"),
-                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part77", "float(M * E * 4)"),
+                ("estimate.part74", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part75", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "float(M * E * 4)"),
+                ("estimate.part77", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
                 ("estimate.part78", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part79",
@@ -2177,11 +2215,12 @@ DESCRIPTION = runtime.Description(
                         " estimate.part78 else 1"
                     ),
                 ),
-                ("estimate.part80", "tiles(M, tile.m) * tiles(E + (estimate.part79 - 1), tile.i1)"),
+                ("estimate.part80", "tiles(M, estimate.part77) * tiles(E + (estimate.part79 - 1), tile.i1)"),
                 ("estimate.part81", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part82", "1.0 * estimate.part81 * estimate.part9 * 4.0"),
+                ("estimate.part82", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part77))"),
+                ("estimate.part83", "1.0 * estimate.part81 * estimate.part82 * 4.0"),
                 (
-                    "estimate.part83",
+                    "estimate.part84",
                     (
                         "max(1 if estimate.part79 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
@@ -2190,89 +2229,94 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part84",
+                    "estimate.part85",
                     (
-                        "max(min(min(estimate.part83 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part83 if gcd(16, stride2.dlogits_total, E) < 16"
+                        "max(min(min(estimate.part84 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, estimate.part77),"
+                        " min(min(estimate.part84 if gcd(16, stride2.dlogits_total, E) < 16"
                         " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
                         " else 1, tile.i1), min(estimate.part79, 4))"
                     ),
                 ),
-                ("estimate.part85", "max(min(estimate.part84, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part86",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part85))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.i1)))"
-                    ),
+                    "max(min(estimate.part85, estimate.part77 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part87",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part86) + 0.0 + fitted.nest_registers * float(estimate.part86)) + 1.0"
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part86))) *"
+                        " cdiv(estimate.part77, min(estimate.part77,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part86, tile.i1)))"
                     ),
                 ),
                 (
                     "estimate.part88",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part82 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part51, estimate.part81 *"
-                        " (estimate.part9 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
+                        "16.0 + (0.0 + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part87) + 0.0 + fitted.nest_registers * float(estimate.part87)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part83 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part82"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part81 *"
+                        " (estimate.part82 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part81 *"
-                        " estimate.part9 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part81 * (estimate.part9"
+                        " estimate.part82 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part82 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part81 * (estimate.part82"
                         " if estimate.part81 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part87 - min(min(estimate.part87, 255.0), estimate.part29)) *"
+                        " ((estimate.part88 - min(min(estimate.part88, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part89", "float(cdiv(estimate.part80, gpu.sms)) * estimate.part88 / rate.clock"),
-                ("estimate.part90", "fitted.nest_peeled * float(estimate.part86) if estimate.part79 > 1 else 0.0"),
+                ("estimate.part90", "float(cdiv(estimate.part80, gpu.sms)) * estimate.part89 / rate.clock"),
+                ("estimate.part91", "fitted.nest_peeled * float(estimate.part87) if estimate.part79 > 1 else 0.0"),
                 (
-                    "estimate.part91",
+                    "estimate.part92",
                     (
-                        "max(min(min(estimate.part83 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part84 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part83 if gcd(16, stride2.dlogits, E) < 16"
+                        " else 1, estimate.part77), min(min(estimate.part84 if gcd(16, stride2.dlogits, E) < 16"
                         " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
                         " else 1, tile.i1), min(estimate.part79, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part92",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part86) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part84)) +"
-                        " estimate.part90) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part91))"
-                        " + estimate.part90 + (0.0 if min(estimate.part91,"
-                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part85"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part93",
                     (
-                        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part92 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part87) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part85)) +"
+                        " estimate.part91) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part92))"
+                        " + estimate.part91 + (0.0 if min(estimate.part92,"
+                        " cdiv(tile.i1 * estimate.part77, config.warps * gpu.warp_size)) == estimate.part86"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part94",
                     (
-                        "max(float(cdiv(estimate.part80, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part87, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part82), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part93 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part95", "0.0 + 1.0 * (1.0 / estimate.part41)"),
-                ("estimate.part96", "float(estimate.part80) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part95",
+                    (
+                        "max(float(cdiv(estimate.part80, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part88, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part83), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part96", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part97", "float(estimate.part80) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -2354,6 +2398,7 @@ DESCRIPTION = runtime.Description(
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -2386,13 +2431,15 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(tile.r, 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                         "normalise",
                     ),
                 ),
                 runtime.Launch(
                     "sigmoid_routing_backward_split",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
@@ -2415,7 +2462,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
@@ -2469,7 +2516,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="f1359ecd6871",
+            digest="368252b159b8",
             preferred=(
                 "max(next_power_of_2(K), 1) <= 16384"
                 " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
@@ -2485,17 +2532,44 @@ DESCRIPTION = runtime.Description(
                             "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
                             " gpu.tile // 2 // next_power_of_2(K)))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K) > 1"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.i1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
+                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
@@ -2521,28 +2595,34 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
                 " (0.0 + float(estimate.part2 * 4) *"
                 " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part19 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 * estimate.part32 + estimate.part19) +"
-                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part33) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part19 / rate.clock + estimate.part28 + estimate.part33)) +"
+                " * estimate.part18 / rate.clock, estimate.part27,"
+                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part26 * estimate.part31 + estimate.part18) +"
+                " max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part32) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part18 / rate.clock + estimate.part27 + estimate.part32)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part34 * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part46, estimate.part50,"
-                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part49 * estimate.part32 + estimate.part45) +"
-                " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part46 + estimate.part50 + estimate.part53))"
+                " (0.0 + estimate.part33 * max(1.0 - estimate.part3 / max(estimate.part33, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part47, estimate.part51,"
+                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part50 * estimate.part31 + estimate.part46) +"
+                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part54) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part51 + estimate.part54))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * tile.i1)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * next_power_of_2(K),"
+                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) * tile.i1)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 ("estimate.part2", "min(M * K, M * E)"),
@@ -2556,9 +2636,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
-                ("estimate.part7", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part8",
+                    "estimate.part7",
                     (
                         "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
                         " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
@@ -2566,49 +2645,49 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part8",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.saved_expert, M) < 16"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.saved_expert, K) < 16"
+                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
                         " else 1, next_power_of_2(K)))"
                     ),
                 ),
                 (
-                    "estimate.part10",
+                    "estimate.part9",
                     (
                         "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
                         " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    "max(min(estimate.part9, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    "cdiv(cdiv(max(K, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                    "estimate.part13",
+                    "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dgates, M) < 16"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride2.dgates, K) < 16"
+                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "min(min(1 if gcd(16, stride1.logits, M) < 16"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
@@ -2616,18 +2695,18 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14)) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13)) + 1.0"
                     ),
                 ),
-                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
@@ -2639,70 +2718,72 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (estimate.part7 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "normalise and 0 < K and K > 0"),
-                ("estimate.part21", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
-                ("estimate.part23", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part19", "normalise and 0 < K and K > 0"),
+                ("estimate.part20", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                ("estimate.part22", "gcd(16, stride1.dlogits_total, M) < 16"),
                 (
-                    "estimate.part24",
+                    "estimate.part23",
                     (
-                        "min(min(1 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
+                (
+                    "estimate.part25",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part24 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part25 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part19 else 0)) + estimate.part13 *"
+                        " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
+                        " (0.0 + estimate.part25 + estimate.part25) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part20 else 0)) + estimate.part14 *"
-                        " (24 + (11 if normalise else 0) + (3 if estimate.part20 else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part11 else estimate.part22)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part21) == 0 else estimate.part22)) / 1.0) +"
-                        " (0.0 + estimate.part26 + estimate.part26) + 0.0))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
                         "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part17, 255.0), estimate.part18), rate.threads) /"
+                        " min(min(estimate.part16, 255.0), estimate.part17), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
                         " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part31", "0.0 + 1.0 * (2.0 / estimate.part30)"),
-                ("estimate.part32", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part33", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part34", "float(M * E * 4)"),
+                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part30", "0.0 + 1.0 * (2.0 / estimate.part29)"),
+                ("estimate.part31", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part32", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part33", "float(M * E * 4)"),
+                ("estimate.part34", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
                 ("estimate.part35", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part36",
@@ -2714,11 +2795,12 @@ DESCRIPTION = runtime.Description(
                         " estimate.part35 else 1"
                     ),
                 ),
-                ("estimate.part37", "tiles(M, tile.m) * tiles(E + (estimate.part36 - 1), tile.i1)"),
+                ("estimate.part37", "tiles(M, estimate.part34) * tiles(E + (estimate.part36 - 1), tile.i1)"),
                 ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part39", "1.0 * estimate.part38 * estimate.part5 * 4.0"),
+                ("estimate.part39", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part34))"),
+                ("estimate.part40", "1.0 * estimate.part38 * estimate.part39 * 4.0"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
                         "max(1 if estimate.part36 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
@@ -2727,89 +2809,94 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part42",
                     (
-                        "max(min(min(estimate.part40 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part40 if gcd(16, stride2.dlogits_total, E) < 16"
+                        "max(min(min(estimate.part41 if estimate.part22 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, estimate.part34),"
+                        " min(min(estimate.part41 if gcd(16, stride2.dlogits_total, E) < 16"
                         " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
                         " else 1, tile.i1), min(estimate.part36, 4))"
                     ),
                 ),
-                ("estimate.part42", "max(min(estimate.part41, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part43",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part42))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.i1)))"
-                    ),
+                    "max(min(estimate.part42, estimate.part34 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part44",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + 0.0 + fitted.nest_registers * float(estimate.part43)) + 1.0"
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part43))) *"
+                        " cdiv(estimate.part34, min(estimate.part34,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part43, tile.i1)))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, estimate.part38 *"
-                        " (estimate.part5 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
+                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + 0.0 + fitted.nest_registers * float(estimate.part44)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part40 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part39 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part38 *"
-                        " estimate.part5 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part38 * (estimate.part5"
+                        " estimate.part39 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part38 * (estimate.part39"
                         " if estimate.part38 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part44 - min(min(estimate.part44, 255.0), estimate.part18)) *"
+                        " ((estimate.part45 - min(min(estimate.part45, 255.0), estimate.part17)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part46", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part45 / rate.clock"),
-                ("estimate.part47", "fitted.nest_peeled * float(estimate.part43) if estimate.part36 > 1 else 0.0"),
+                ("estimate.part47", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "fitted.nest_peeled * float(estimate.part44) if estimate.part36 > 1 else 0.0"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
-                        "max(min(min(estimate.part40 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part41 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part40 if gcd(16, stride2.dlogits, E) < 16"
+                        " else 1, estimate.part34), min(min(estimate.part41 if gcd(16, stride2.dlogits, E) < 16"
                         " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
                         " else 1, tile.i1), min(estimate.part36, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part49",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part41)) +"
-                        " estimate.part47) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48))"
-                        " + estimate.part47 + (0.0 if min(estimate.part48,"
-                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part42"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part50",
                     (
-                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part44) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part42)) +"
+                        " estimate.part48) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part44, estimate.part49))"
+                        " + estimate.part48 + (0.0 if min(estimate.part49,"
+                        " cdiv(tile.i1 * estimate.part34, config.warps * gpu.warp_size)) == estimate.part43"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part44, 255.0), estimate.part18),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part52", "0.0 + 1.0 * (1.0 / estimate.part30)"),
-                ("estimate.part53", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part45, 255.0), estimate.part17),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part53", "0.0 + 1.0 * (1.0 / estimate.part29)"),
+                ("estimate.part54", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -2899,6 +2986,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(next_power_of_2(K), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                         "normalise",
                     ),
                     options=(
@@ -2909,7 +2997,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sigmoid_routing_backward_split",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
@@ -2932,7 +3021,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
@@ -2986,7 +3075,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="81dfcfe69f9f",
+            digest="442743bc0bea",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -3015,7 +3104,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.i1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
+                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -3048,29 +3153,35 @@ DESCRIPTION = runtime.Description(
                 " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
                 " (0.0 + float(estimate.part24 * 4) *"
                 " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part22 * estimate.part29 / rate.clock, estimate.part40,"
+                " estimate.part22 * estimate.part28 / rate.clock, estimate.part39,"
                 " (max(estimate.part22 / estimate.part21, 1.0) *"
-                " (estimate.part43 * fitted.nest_memory_latency +"
+                " (estimate.part42 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part29) +"
-                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part43 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part22 * estimate.part29 / rate.clock + estimate.part40 + estimate.part45)) +"
+                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part28) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part42 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part28 / rate.clock + estimate.part39 + estimate.part44)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part46 * max(1.0 - estimate.part2 / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part58, estimate.part62,"
-                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part61 * estimate.part44 + estimate.part57) +"
-                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part65) + fitted.nest_not_overlapped *"
-                " (estimate.part58 + estimate.part62 + estimate.part65))"
+                " (0.0 + estimate.part45 * max(1.0 - estimate.part2 / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part59, estimate.part63,"
+                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part62 * estimate.part43 + estimate.part58) +"
+                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part66) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part63 + estimate.part66))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, tile.m * tile.i1)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * tile.r, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1) *"
+                        " tile.i1)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 (
@@ -3191,57 +3302,57 @@ DESCRIPTION = runtime.Description(
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part28", "max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
                         "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
                         " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
-                        " estimate.part19 * (1.0 + fitted.nest_store_run / (estimate.part28 * 4.0))) + 0.0 +"
+                        " estimate.part19 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part14 -"
                         " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part30", "normalise and 0 < K and K > 0"),
-                ("estimate.part31", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part29", "normalise and 0 < K and K > 0"),
+                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part31",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part32",
                     (
                         "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part31) == estimate.part6"
+                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part30) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part33",
                     (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part31) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
                         "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
                         " estimate.part5)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part34",
                     "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
                 ),
-                ("estimate.part36", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part35", "gcd(16, stride1.dlogits_total, M) < 16"),
                 (
-                    "estimate.part37",
+                    "estimate.part36",
                     (
-                        "min(min(1 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part37",
                     (
                         "float(estimate.part8) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
@@ -3250,42 +3361,43 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part38",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
-                        " ((3 if estimate.part30 else 0) + 19 + (2 if normalise else 0))) +"
-                        " (0.0 + estimate.part32 + estimate.part33 + estimate.part34) + 0.0 + estimate.part35) +"
+                        " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
+                        " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34) +"
                         " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
                         " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
-                        " (0.0 + estimate.part34 + estimate.part32 + estimate.part33 +"
+                        " (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
-                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part31) == 0"
+                        " estimate.part36)) + (0.0 if min(estimate.part36, estimate.part30) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
-                        " estimate.part35) + 1.0 * (fitted.nest_issue *"
+                        " estimate.part34) + 1.0 * (fitted.nest_issue *"
                         " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part30 else 0))) + 0.0 + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
+                        " (17 if estimate.part29 else 0))) + 0.0 + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
                         "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
                         " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
                     ),
                 ),
-                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part43", "0.0 + estimate.part41 + estimate.part41 + 1.0 * (0.0 / estimate.part42)"),
-                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part46", "float(M * E * 4)"),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part42", "0.0 + estimate.part40 + estimate.part40 + 1.0 * (0.0 / estimate.part41)"),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "float(M * E * 4)"),
+                ("estimate.part46", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)"),
                 ("estimate.part47", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part48",
@@ -3297,11 +3409,12 @@ DESCRIPTION = runtime.Description(
                         " estimate.part47 else 1"
                     ),
                 ),
-                ("estimate.part49", "tiles(M, tile.m) * tiles(E + (estimate.part48 - 1), tile.i1)"),
+                ("estimate.part49", "tiles(M, estimate.part46) * tiles(E + (estimate.part48 - 1), tile.i1)"),
                 ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part18 * 4.0"),
+                ("estimate.part51", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part46))"),
+                ("estimate.part52", "1.0 * estimate.part50 * estimate.part51 * 4.0"),
                 (
-                    "estimate.part52",
+                    "estimate.part53",
                     (
                         "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
@@ -3310,89 +3423,94 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part54",
                     (
-                        "max(min(min(estimate.part52 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part52 if gcd(16, stride2.dlogits_total, E) < 16"
+                        "max(min(min(estimate.part53 if estimate.part35 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, estimate.part46),"
+                        " min(min(estimate.part53 if gcd(16, stride2.dlogits_total, E) < 16"
                         " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
                         " else 1, tile.i1), min(estimate.part48, 4))"
                     ),
                 ),
-                ("estimate.part54", "max(min(estimate.part53, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part55",
-                    (
-                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part54))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.i1)))"
-                    ),
+                    "max(min(estimate.part54, estimate.part46 * tile.i1 // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part56",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(estimate.part55)) + 1.0"
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part55))) *"
+                        " cdiv(estimate.part46, min(estimate.part46,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part55, tile.i1)))"
                     ),
                 ),
                 (
                     "estimate.part57",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part28, estimate.part50 *"
-                        " (estimate.part18 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
+                        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + 0.0 + fitted.nest_registers * float(estimate.part56)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
-                        " estimate.part18 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part50 * (estimate.part18"
+                        " estimate.part51 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part51 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part50 * (estimate.part51"
                         " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - min(min(estimate.part56, 255.0), estimate.part15)) *"
+                        " ((estimate.part57 - min(min(estimate.part57, 255.0), estimate.part15)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part58", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part57 / rate.clock"),
-                ("estimate.part59", "fitted.nest_peeled * float(estimate.part55) if estimate.part48 > 1 else 0.0"),
+                ("estimate.part59", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part58 / rate.clock"),
+                ("estimate.part60", "fitted.nest_peeled * float(estimate.part56) if estimate.part48 > 1 else 0.0"),
                 (
-                    "estimate.part60",
+                    "estimate.part61",
                     (
-                        "max(min(min(estimate.part52 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part53 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part52 if gcd(16, stride2.dlogits, E) < 16"
+                        " else 1, estimate.part46), min(min(estimate.part53 if gcd(16, stride2.dlogits, E) < 16"
                         " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
                         " else 1, tile.i1), min(estimate.part48, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part55) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " estimate.part59) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60))"
-                        " + estimate.part59 + (0.0 if min(estimate.part60,"
-                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part54"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part62",
                     (
-                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part54)) +"
+                        " estimate.part60) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61))"
+                        " + estimate.part60 + (0.0 if min(estimate.part61,"
+                        " cdiv(tile.i1 * estimate.part46, config.warps * gpu.warp_size)) == estimate.part55"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part63",
                     (
-                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part56, 255.0), estimate.part15),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part64", "0.0 + 1.0 * (1.0 / estimate.part42)"),
-                ("estimate.part65", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part64",
+                    (
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part57, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part65", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part66", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -3466,6 +3584,7 @@ DESCRIPTION = runtime.Description(
                         "tile.r",
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
+                        "2 if gpu.capability > 0 else 1",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "normalise",
                     ),
@@ -3477,7 +3596,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sigmoid_routing_backward_split",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
@@ -3500,7 +3620,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.i1)",
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"

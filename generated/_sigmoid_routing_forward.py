@@ -50,8 +50,8 @@ def sigmoid_routing_forward_row(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr,
+    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, CLAIMED_RUN: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert."""
     pid_m = tl.program_id(0).to(INT)
@@ -66,7 +66,7 @@ def sigmoid_routing_forward_row(
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
         kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_BIAS:
+        if HAS_BIAS and HAS_BIAS:
             bias_ptrs = bias_ptr + e_sector * bias_stride_0
             kl.prefetch(bias_ptrs, (e_sector < kl.multiple_of(E, ALIGN)) & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
@@ -91,8 +91,12 @@ def sigmoid_routing_forward_row(
 
     # let t = sigmoid(logits[m, expert]) / (sum(r: sigmoid(logits[m, expert])) + 1e-20)
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     gates = kl.fast_sigmoid(logits)
     total = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, gates, 0.0), 1, keep_dims=True))
     t = gates / (total + 1e-20)
@@ -119,8 +123,8 @@ def sigmoid_routing_forward_streamed(
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr,
     EVEN_R: tl.constexpr, BEST: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, CLAIMED_RUN: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each program reads its rows once, keeping their best keys in registers. Writes ids, gates, saved_expert."""
     pid_m = tl.program_id(0).to(INT)
@@ -155,8 +159,12 @@ def sigmoid_routing_forward_streamed(
 
         # let t = sigmoid(logits[m, expert]) / (sum(r: sigmoid(logits[m, expert])) + 1e-20)
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask).to(tl.float32)
         total_acc = tl.where(r_mask, total_acc + kl.fast_sigmoid(logits), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
     for r_start in range(0, K, BLOCK_R):
@@ -185,8 +193,12 @@ def sigmoid_routing_forward_streamed(
 
         # let t = sigmoid(logits[m, expert]) / (sum(r: sigmoid(logits[m, expert])) + 1e-20)
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
         gates = kl.fast_sigmoid(logits)
         t = gates / (total + 1e-20)
 
@@ -323,4 +335,4 @@ def sigmoid_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing_forward, DESCRIPTION, digest="c62865f71e90")
+KERNEL = runtime.Kernel(sigmoid_routing_forward, DESCRIPTION, digest="876b46785b26")

@@ -195,18 +195,22 @@ def sink_attention_backward_delta_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = (
-            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
-        )
-        kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
-            + e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs, saved_attended_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs = (
+                do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN)
+                + e_sector * do_stride_3
+            )
+            kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            saved_attended_ptrs = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+                + e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs, saved_attended_mask)
         saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
         saved_lse_mask = b_mask & h_mask & i_mask
         kl.prefetch(saved_lse_ptrs, saved_lse_mask)
@@ -218,16 +222,16 @@ def sink_attention_backward_delta_row(
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
-    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+    do_ptrs_2 = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
     do_mask = b_mask & h_mask & i_mask & e_mask
-    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    do = tl.load(do_ptrs_2, do_mask, eviction_policy=EVICT).to(tl.float32)
     saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
-    saved_attended_ptrs = (
+    saved_attended_ptrs_2 = (
         saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
         + e * saved_attended_stride_3
     )
-    saved_attended_mask = b_mask & h_mask & i_mask & e_mask
-    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_attended_mask_2 = b_mask & h_mask & i_mask & e_mask
+    saved_attended = tl.load(saved_attended_ptrs_2, saved_attended_mask_2, eviction_policy=EVICT).to(tl.float32)
 
     # let t = sigmoid(saved_lse[b, h, i] - sink[h])
     saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
@@ -285,16 +289,21 @@ def sink_attention_backward_delta_looped(
         dvalue_ptrs = dvalue_ptr + b * dvalue_stride_0 + h * dvalue_stride_1 + i * dvalue_stride_2
         dvalue_mask = b_mask & h_mask & i_mask
         kl.prefetch(dvalue_ptrs, dvalue_mask)
-        do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
-        kl.prefetch(do_ptrs_2, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
-        saved_attended_ptrs_2 = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
-        )
-        saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
+        if kl.multiple_of(E, ALIGN) > 0:
+            do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+            kl.prefetch(do_ptrs_2, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if kl.multiple_of(E, ALIGN) > 0:
+            saved_attended_offset = (
+                b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+            )
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
+            saved_attended_ptrs_2 = (
+                saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+            )
+            saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
+            kl.prefetch(saved_attended_ptrs_2, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
 
     # let t = sigmoid(saved_lse[b, h, i] - sink[h])
@@ -338,4 +347,4 @@ def sink_attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_delta, DESCRIPTION, digest="ea7b432a1393")
+KERNEL = runtime.Kernel(sink_attention_backward_delta, DESCRIPTION, digest="d538f4144b43")

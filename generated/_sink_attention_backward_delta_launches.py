@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_delta",
-    digest="ea7b432a1393",
+    digest="d538f4144b43",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -83,13 +83,13 @@ DESCRIPTION = runtime.Description(
                     "split.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "fit(cdiv(E, tile.e), 4 * gpu.sms //"
-                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"
+                        "fit(cdiv(E, tile.e), max(4 * gpu.sms //"
+                        " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms //"
-                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))"
+                            "fit(cdiv(E, tile.e), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
                         ),
                     ),
                 ),
@@ -826,7 +826,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="54d6d5a81a83",
+            digest="f8f1888e0bf0",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1290,7 +1290,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3a13d8a11196",
+            digest="3b0c34c5435f",
             preferred="E > 8192",
             knobs=(
                 runtime.Knob(

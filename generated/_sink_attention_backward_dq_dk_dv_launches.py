@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dq_dk_dv",
-    digest="484c7b96c2a0",
+    digest="cda9376c7c01",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -40,25 +40,65 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f7b6ab23f514",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 and E > 0 and max(D, E) <= 512"
-            ),
+            digest="c31eb6ebddc4",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_3", ("stream",), "'stream'", group="_3"),
+                runtime.Knob(
+                    "variant_3",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream' if max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <="
+                        "('given' if max(D, E) <= 1024 and D <="
                         " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
-                        " else 'aligned'"
+                        " else 'aligned') if config.variant_3 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
@@ -68,7 +108,7 @@ DESCRIPTION = runtime.Description(
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
                             " if max(D, E) <= 1024 and D <="
                             " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                            " and E > 0 else 'aligned'"
+                            " and E > 0 else 'aligned') if config.variant_3 == 'stream' else 'given'"
                         ),
                     ),
                     group="_3",
@@ -79,20 +119,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_3 <= 16"
                         " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_3)))"
+                        " (3 * stream.query_bytes_stream_3))) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_3 <= 16"
+                            "(min(fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3))), 32) if stream.rows_stream_3 <= 32"
-                            " and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width_stream_3 > 256"
+                            " (3 * stream.query_bytes_stream_3))), 16 if stream.width_stream_3 > 256"
+                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_3 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_3 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width_stream_3 > 256"
                             " else fit(128, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_3))) if stream.rows_stream_3 >= 512"
                             " and (stream.width_stream_3 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3)))"
+                            " (3 * stream.query_bytes_stream_3)))) if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -101,23 +143,49 @@ DESCRIPTION = runtime.Description(
                     "group_3",
                     (1, 8, 64, 512),
                     (
-                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        "((64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
                         " and tiles(B, 1) * tiles(G, 1) > 8"
                         " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                         " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
                         " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_3 == 'stream' else 1"
                     ),
                     group="_3",
                 ),
-                runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
-                runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
+                runtime.Knob(
+                    "empty_3",
+                    ("skip", "compute"),
+                    "'compute' if config.variant_3 == 'stream' else 'skip'",
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "merge_3",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_3 == 'stream' else 8",
+                    group="_3",
+                ),
                 runtime.Knob(
                     "overlap_3",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_3 == 'stream' else 'none'",
                     group="_3",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob("cache_looped_3", ("default", "stream", "bypass"), "'default'", group="_3_looped_3"),
                 runtime.Knob(
                     "tile.j_3",
                     (16, 32, 64, 128, 256),
@@ -128,11 +196,11 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2,"
                         " 65536) if tile.i_3 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_3 *"
                         " stream.query_bytes_stream_3) // 2) // (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))),"
-                        " 16)"
+                        " 16) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
@@ -143,12 +211,13 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " 2, 65536) if tile.i_3 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3)"
+                            " // 2, 65536) if tile.i_3 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and not (tile.i_3 >= 64 and stride2.bias % 16 > 0)"
@@ -158,7 +227,8 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -166,20 +236,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_3",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers')"
+                        " if config.variant_3 == 'stream' else 'pointers'"
+                    ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.j_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64"
+                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)))"
+                            " else min(2 * gpu.tile // max(1, tile.e_looped_3), 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "warps_3",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    (
+                        "(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                        " if config.variant_3 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.i_3 == 16"
+                            "(2 if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
                             " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
-                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -190,23 +283,26 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                         " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
                             " if tile.i_3 > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms and tile.j_3 > 32"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.i_3 < 64 and max(min(2,"
+                            "(3 if tile.i_3 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1) > 1"
                             " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -227,6 +323,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                         " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                         " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -239,6 +336,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
@@ -250,6 +348,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -261,6 +360,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -272,6 +372,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -283,22 +384,40 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
                 ),
                 runtime.Knob(
+                    "tile.d_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(D, 2 * gpu.tile // tile.j_looped_3)",
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 256))",
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64))",
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j_looped_3) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.j_looped_3)) else 2 * gpu.tile // tile.j_looped_3)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
                     "registers_3",
                     (128, 168, 255),
                     (
-                        "128 if gpu.capability and tile.i_3 == 16"
+                        "(128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
                         " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
-                        " and config.warps_3 == 4 else 255"
+                        " and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            "(168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
                             " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
                             " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
@@ -306,10 +425,101 @@ DESCRIPTION = runtime.Description(
                             " if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
-                            " 32768 and config.warps_3 == 4 else 255"
+                            " 32768 and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                         ),
                     ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.i_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(I, min(2 * gpu.tile //"
+                        " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R *"
+                        " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2"
+                            " // max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G"
+                            " * R * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R"
+                            " * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(G * R, min(2 * gpu.tile //"
+                        " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 * tile.j_looped_3 *"
+                        " tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2 //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "warps_looped_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)",
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "stages_looped_3",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_3 == 'stream' else 3 if launch.elements_looped_3 <= 1638 else 1",
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "overlap_looped_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_3 == 'stream'"
+                        " else ('late' if (B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) *"
+                        " cdiv(D, tile.d_looped_3) * max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 *"
+                        " tile.j_looped_3, tile.h_looped_3 * tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) >"
+                        " 16384 * gpu.sms or cdiv(J, tile.j_looped_3) > 2)"
+                        " and B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) *"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "operands",
@@ -339,9 +549,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -520,7 +732,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_3 * float(D)"
                 " if abs(estimate.part1_stream_3 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_3 * D)) * float(bytes_of(T)) / rate.memory"
@@ -566,8 +778,27 @@ DESCRIPTION = runtime.Description(
                 " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
                 " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
-                " if split.j_3 > 1 and want_dq else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " if split.j_3 > 1 and want_dq else 0.0) if config.variant_3 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_3)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_looped_3 + (estimate.part2_looped_3 + 1.0 * estimate.part2_looped_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_3 == 'bypass' else 1.0) /"
+                " max(estimate.part2_looped_3 * min(estimate.part52_looped_3 /"
+                " float(cdiv(estimate.part53_looped_3, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part54_looped_3 +"
+                " estimate.part55_looped_3 + estimate.part56_looped_3 + float(estimate.part0_looped_3 * 4) +"
+                " float(estimate.part0_looped_3 * 4) + estimate.part57_looped_3 +"
+                " (0.0 + (estimate.part1_looped_3 if want_dq else 0.0))) / rate.memory, estimate.part63_looped_3,"
+                " estimate.part79_looped_3, (estimate.part80_looped_3 *"
+                " (estimate.part83_looped_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j_looped_3)) *"
+                " (0.0 + log2(float(estimate.part14_looped_3)) * 1.0 + log2(float(estimate.part31_looped_3)) * 1.0) +"
+                " 1.0 * (0.0 + log2(float(estimate.part23_looped_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part78_looped_3 * max(float(config.warps_looped_3) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part62_looped_3) + max(estimate.part80_looped_3 * estimate.part83_looped_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part84_looped_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_looped_3 + estimate.part79_looped_3 + estimate.part84_looped_3) if want_dq"
+                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
@@ -1403,7 +1634,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1448,6 +1679,561 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_3",
+                    (
+                        "max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3)"
+                    ),
+                ),
+                ("estimate.part0_looped_3", "B * G * R * I"),
+                ("estimate.part1_looped_3", "float(estimate.part0_looped_3 * D * bytes_of(T))"),
+                ("estimate.part2_looped_3", "float(min(B * G * R * D * J, B * G * J * D) * bytes_of(T))"),
+                ("estimate.part3_looped_3", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part4_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part3_looped_3 < 16 else estimate.part3_looped_3, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_3",
+                    (
+                        "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                        " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v,"
+                        " stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part6_looped_3", "max(estimate.part5_looped_3 if estimate.part5_looped_3 < 16 else 1, 1)"),
+                (
+                    "estimate.part7_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride1.bias, I) < 16"
+                        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T))"
+                        " if stride2.bias == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride2.bias, J) < 16"
+                        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T))"
+                        " if stride1.bias == 1 else 1, tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_3",
+                    (
+                        "max(min(estimate.part7_looped_3,"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) //"
+                        " (config.warps_looped_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_3",
+                    (
+                        "cdiv(tile.i_looped_3, min(tile.i_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.d_looped_3 *"
+                        " tile.j_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_3",
+                    (
+                        "cdiv(tile.h_looped_3, min(tile.h_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.i_looped_3 *"
+                        " tile.d_looped_3 * tile.j_looped_3)))"
+                    ),
+                ),
+                ("estimate.part11_looped_3", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                (
+                    "estimate.part12_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part11_looped_3 < 16 else estimate.part11_looped_3, 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_3",
+                    (
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+                        " if stride1.sink == 1 else 1, tile.h_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_3",
+                    (
+                        "min(tile.d_looped_3, cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3,"
+                        " tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_3",
+                    (
+                        "cdiv(tile.d_looped_3, estimate.part14_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part16_looped_3", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part17_looped_3", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part18_looped_3", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part19_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part16_looped_3 < 16"
+                        " else estimate.part16_looped_3, 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part17_looped_3 < 16 else estimate.part17_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.q == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part18_looped_3 < 16"
+                        " else estimate.part18_looped_3, 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                ("estimate.part20_looped_3", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part21_looped_3", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part22_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part20_looped_3 < 16"
+                        " else estimate.part20_looped_3, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part21_looped_3 < 16 else estimate.part21_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part24_looped_3",
+                    "cdiv(tile.j_looped_3, estimate.part23_looped_3) * cdiv(tile.d_looped_3, estimate.part14_looped_3)",
+                ),
+                (
+                    "estimate.part25_looped_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part22_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part24_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_3",
+                    "float(estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3)",
+                ),
+                ("estimate.part27_looped_3", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part28_looped_3", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part29_looped_3", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part30_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part27_looped_3 < 16"
+                        " else estimate.part27_looped_3, 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part28_looped_3 < 16 else estimate.part28_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part29_looped_3 < 16"
+                        " else estimate.part29_looped_3, 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part32_looped_3",
+                    (
+                        "cdiv(tile.e_looped_3, estimate.part31_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part33_looped_3", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part34_looped_3", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part35_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part33_looped_3 < 16"
+                        " else estimate.part33_looped_3, 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part34_looped_3 < 16 else estimate.part34_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_3",
+                    "cdiv(tile.e_looped_3, estimate.part31_looped_3) * cdiv(tile.j_looped_3, estimate.part23_looped_3)",
+                ),
+                (
+                    "estimate.part37_looped_3",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part4_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (1.0 if estimate.part12_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part10_looped_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part9_looped_3 * estimate.part10_looped_3, estimate.part10_looped_3,"
+                        " estimate.part15_looped_3))) + max(max(0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part19_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part15_looped_3) + estimate.part25_looped_3 + estimate.part26_looped_3 +"
+                        " fitted.nest_registers * float(max(estimate.part15_looped_3, estimate.part24_looped_3 *"
+                        " estimate.part10_looped_3)), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part35_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part36_looped_3 * estimate.part10_looped_3) +"
+                        " float(estimate.part36_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " fitted.nest_registers * float(max(estimate.part32_looped_3, estimate.part36_looped_3 *"
+                        " estimate.part10_looped_3))), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part7_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3) +"
+                        " estimate.part25_looped_3 + estimate.part26_looped_3 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3,"
+                        " estimate.part24_looped_3 * estimate.part10_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part38_looped_3",
+                    (
+                        "min(min(estimate.part37_looped_3, 255.0), rate.registers /"
+                        " float(config.warps_looped_3 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part39_looped_3", "config.stages_looped_3 if estimate.part8_looped_3 > 1 else 1"),
+                ("estimate.part40_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_3))"),
+                ("estimate.part41_looped_3", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_3))"),
+                ("estimate.part42_looped_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_3))"),
+                (
+                    "estimate.part43_looped_3",
+                    (
+                        "1.0 * estimate.part40_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part44_looped_3", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_3))"),
+                (
+                    "estimate.part45_looped_3",
+                    (
+                        "1.0 * estimate.part44_looped_3 * estimate.part40_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part46_looped_3", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_3))"),
+                (
+                    "estimate.part47_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part48_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part44_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part49_looped_3",
+                    "1.0 * estimate.part44_looped_3 * estimate.part41_looped_3 * float(bytes_of(T))",
+                ),
+                ("estimate.part50_looped_3", "1.0 * estimate.part41_looped_3 * estimate.part42_looped_3 * 4.0"),
+                ("estimate.part51_looped_3", "1.0 * estimate.part42_looped_3 * float(bytes_of(T))"),
+                (
+                    "estimate.part52_looped_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part38_looped_3, rate.threads) /"
+                        " float(config.warps_looped_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part43_looped_3 + estimate.part45_looped_3),"
+                        " float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part47_looped_3 + estimate.part48_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part49_looped_3 + estimate.part45_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part50_looped_3 + estimate.part50_looped_3 + estimate.part51_looped_3)),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_3",
+                    (
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3)"
+                    ),
+                ),
+                ("estimate.part54_looped_3", "float(estimate.part0_looped_3 * E * bytes_of(T))"),
+                ("estimate.part55_looped_3", "float(min(B * G * R * J * E, B * G * J * E) * bytes_of(T))"),
+                ("estimate.part56_looped_3", "float(B * I * J * bytes_of(T))"),
+                ("estimate.part57_looped_3", "float(G * R * bytes_of(T))"),
+                ("estimate.part58_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(D, tile.d_looped_3)"),
+                (
+                    "estimate.part59_looped_3",
+                    (
+                        "estimate.part45_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part44_looped_3 if stride2.k == 1 else 1.0), estimate.part40_looped_3"
+                        " * (estimate.part44_looped_3 if estimate.part40_looped_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part60_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(E, tile.e_looped_3)"),
+                (
+                    "estimate.part61_looped_3",
+                    "fitted.nest_l1_hit if float(estimate.part0_looped_3 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part62_looped_3",
+                    (
+                        "(0.0 + float(estimate.part58_looped_3) *"
+                        " (0.0 + estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.q == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part59_looped_3) +"
+                        " float(estimate.part60_looped_3) *"
+                        " (0.0 + estimate.part47_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.do == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part46_looped_3 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part54_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part48_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44_looped_3 if stride2.v == 1"
+                        " else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part44_looped_3 if estimate.part46_looped_3 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part55_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (0.0 + estimate.part49_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41_looped_3"
+                        " if stride2.bias == 1 else 1.0), estimate.part44_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part44_looped_3 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part56_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part59_looped_3) + 1.0 *"
+                        " (0.0 + estimate.part50_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42_looped_3"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 +"
+                        " estimate.part50_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_looped_3 if stride2.delta == 1 else 1.0),"
+                        " estimate.part41_looped_3 * (estimate.part42_looped_3"
+                        " if estimate.part41_looped_3 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 + estimate.part51_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42_looped_3 if stride1.sink == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part57_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + (estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part37_looped_3 - estimate.part38_looped_3) *"
+                        " float(config.warps_looped_3 * gpu.warp_size) *"
+                        " float(max(estimate.part58_looped_3, estimate.part60_looped_3, cdiv(J, tile.j_looped_3),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_3",
+                    "float(cdiv(estimate.part53_looped_3, gpu.sms)) * estimate.part62_looped_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_looped_3",
+                    (
+                        "estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3 *"
+                        " (3 if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_3",
+                    "estimate.part24_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)",
+                ),
+                (
+                    "estimate.part66_looped_3",
+                    "cdiv(tile.d_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part67_looped_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_looped_3)",
+                ),
+                (
+                    "estimate.part68_looped_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part24_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part22_looped_3)) + (0.0"
+                        " if min(estimate.part22_looped_3,"
+                        " cdiv(tile.j_looped_3 * tile.d_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_looped_3 * estimate.part10_looped_3))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_3",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39_looped_3 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part70_looped_3",
+                    (
+                        "cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_3",
+                    "min(tile.d_looped_3, cdiv(gpu.warp_size * estimate.part8_looped_3, tile.j_looped_3))",
+                ),
+                (
+                    "estimate.part72_looped_3",
+                    "cdiv(tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part73_looped_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part74_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, G * R)"
+                    ),
+                ),
+                (
+                    "estimate.part75_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, I)"
+                    ),
+                ),
+                (
+                    "estimate.part76_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part77_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part74_looped_3 < 16"
+                        " else estimate.part74_looped_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part75_looped_3 < 16 else estimate.part75_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part76_looped_3 < 16"
+                        " else estimate.part76_looped_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part78_looped_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part58_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part64_looped_3 + estimate.part15_looped_3 +"
+                        " estimate.part65_looped_3) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part19_looped_3)) +"
+                        " (0.0 if min(estimate.part19_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 + estimate.part68_looped_3) + 0.0 +"
+                        " estimate.part69_looped_3) + float(estimate.part60_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part36_looped_3 * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (4 if want_dq else 0) + estimate.part32_looped_3 +"
+                        " estimate.part36_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32_looped_3, estimate.part30_looped_3))"
+                        " + (0.0 if min(estimate.part30_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32_looped_3))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part36_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part35_looped_3)) + (0.0"
+                        " if min(estimate.part35_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.j_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part36_looped_3 * estimate.part10_looped_3))) / 1.0) + 0.0 +"
+                        " estimate.part69_looped_3) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3 * 3 + estimate.part64_looped_3 + estimate.part70_looped_3 *"
+                        " (14 if want_dq else 0) + estimate.part65_looped_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3, estimate.part7_looped_3)) / 1.0 + estimate.part68_looped_3) +"
+                        " (0.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_3)) +"
+                        " (fitted.nest_across_warps if estimate.part14_looped_3 > estimate.part71_looped_3 else 0.0))"
+                        " * 1.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part31_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_3 * (1 + (20 if want_dq else 0)) +"
+                        " estimate.part15_looped_3 * (1 if want_dq else 0) + estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (5 + (16 if want_dq else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part4_looped_3)) + (0.0"
+                        " if min(estimate.part4_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part12_looped_3)) + (0.0"
+                        " if min(estimate.part12_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part13_looped_3)) +"
+                        " (0.0 if min(estimate.part13_looped_3,"
+                        " cdiv(tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_looped_3))) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part77_looped_3))"
+                        " + (0.0 if min(estimate.part77_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part15_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.j_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part79_looped_3",
+                    (
+                        "float(cdiv(estimate.part53_looped_3, gpu.sms) * config.warps_looped_3 * gpu.warp_size) *"
+                        " estimate.part78_looped_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80_looped_3",
+                    "max(float(cdiv(estimate.part53_looped_3, gpu.sms)) / estimate.part52_looped_3, 1.0)",
+                ),
+                (
+                    "estimate.part81_looped_3",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39_looped_3 - 1)))",
+                ),
+                ("estimate.part82_looped_3", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part83_looped_3",
+                    (
+                        "0.0 + float(estimate.part58_looped_3) * estimate.part81_looped_3 +"
+                        " float(estimate.part60_looped_3) * estimate.part81_looped_3 + float(cdiv(J, tile.j_looped_3))"
+                        " * estimate.part82_looped_3 + 1.0 * estimate.part82_looped_3"
+                    ),
+                ),
+                ("estimate.part84_looped_3", "float(estimate.part53_looped_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("stride5.partial_sum", "B * G * J * D if split.i_r > 1 else 0"),
                 ("stride4.partial_sum", "G * J * D if B > 1 else 0"),
                 ("stride3.partial_sum", "J * D if G > 1 else 0"),
@@ -2325,6 +3111,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_3 != 'stream' or gpu.pdl or config.overlap_3 == 'none'",
                 "config.variant_3 != 'stream' or config.loads_3 == 'pointers' or stream.allows_tma_stream_3",
+                (
+                    "config.variant_3 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and R > 0 and E > 0)"
+                ),
+                "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536",
+                "config.variant_3 != 'looped' or config.warps_looped_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'looped' or gpu.pdl or config.overlap_looped_3 == 'none'",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -2406,6 +3200,44 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_3 != 'stream' or tile.e_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.cache_looped_3 == 'default'",
+                "config.variant_3 != 'stream' or tile.j_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.d_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.i_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.h_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.warps_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.stages_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.overlap_looped_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.e_looped_3 <= next_power_of_2(E)",
+                "config.variant_3 != 'looped' or tile.j_looped_3 <= next_power_of_2(J)",
+                "config.variant_3 != 'looped' or tile.d_looped_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'looped' or tile.i_looped_3 <= next_power_of_2(I)",
+                "config.variant_3 != 'looped' or tile.h_looped_3 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_3 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(J) *"
+                    " next_power_of_2(D) * next_power_of_2(I) * next_power_of_2(G * R)) <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or config.warps_looped_3 == 1"
+                    " or 2 * config.warps_looped_3 * gpu.warp_size <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_looped_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'looped' or config.operands_3 == 'given'",
+                "config.variant_3 != 'looped' or tile.i_3 == 16",
+                "config.variant_3 != 'looped' or config.group_3 == 1",
+                "config.variant_3 != 'looped' or config.empty_3 == 'skip'",
+                "config.variant_3 != 'looped' or config.merge_3 == 8",
+                "config.variant_3 != 'looped' or config.overlap_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.j_3 == 16",
+                "config.variant_3 != 'looped' or config.loads_3 == 'pointers'",
+                "config.variant_3 != 'looped' or config.warps_3 == 1",
+                "config.variant_3 != 'looped' or config.stages_3 == 1",
+                "config.variant_3 != 'looped' or split.j_3 == 1",
+                "config.variant_3 != 'looped' or config.registers_3 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -2956,6 +3788,54 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "sink_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3) if config.variant_3 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_3",
+                    pdl="config.overlap_looped_3 != 'none' and config.overlap_looped_3 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "sink", "bias", "dq"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, tile.d_looped_3)",
+                        "tiles(I, tile.i_looped_3)",
+                        "tiles(G * R, tile.h_looped_3)",
+                        "I",
+                        "D",
+                        "J",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h_looped_3",
+                        "R",
+                        "tile.i_looped_3",
+                        "tile.d_looped_3",
+                        (
+                            "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                            " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v,"
+                            " stride2.v, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                            " if want_dq else 0) if gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q,"
+                            " stride2.q, stride4.k, stride3.k, stride2.k, stride4.do, stride3.do, stride2.do,"
+                            " stride4.v, stride3.v, stride2.v, stride4.dq if want_dq else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_looped_3, D)",
+                        "config.overlap_looped_3",
+                        "tile.j_looped_3",
+                        "divides(tile.j_looped_3, J)",
+                        "want_dq",
+                        "cdiv(tile.j_looped_3, 16)",
+                        "cdiv(tile.d_looped_3, 16)",
+                        "config.stages_looped_3",
+                        "tile.e_looped_3",
+                        "divides(tile.e_looped_3, E)",
+                        "dtype(T)",
+                        "want_dq",
+                        "'evict_first' if config.cache_looped_3 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_stream_align",
                     programs=(
                         "tiles(B, 1) * tiles(G, fit(G, 2048 //"
@@ -3359,25 +4239,65 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="be59b20cded9",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 and E > 0 and max(D, E) <= 512"
-            ),
+            digest="8ea725d38670",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_3", ("stream",), "'stream'", group="_3"),
+                runtime.Knob(
+                    "variant_3",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream' if max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <="
+                        "('given' if max(D, E) <= 1024 and D <="
                         " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
-                        " else 'aligned'"
+                        " else 'aligned') if config.variant_3 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
@@ -3387,7 +4307,7 @@ DESCRIPTION = runtime.Description(
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
                             " if max(D, E) <= 1024 and D <="
                             " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                            " and E > 0 else 'aligned'"
+                            " and E > 0 else 'aligned') if config.variant_3 == 'stream' else 'given'"
                         ),
                     ),
                     group="_3",
@@ -3398,20 +4318,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_3 <= 16"
                         " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_3)))"
+                        " (3 * stream.query_bytes_stream_3))) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_3 <= 16"
+                            "(min(fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3))), 32) if stream.rows_stream_3 <= 32"
-                            " and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width_stream_3 > 256"
+                            " (3 * stream.query_bytes_stream_3))), 16 if stream.width_stream_3 > 256"
+                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_3 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_3 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width_stream_3 > 256"
                             " else fit(128, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_3))) if stream.rows_stream_3 >= 512"
                             " and (stream.width_stream_3 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3)))"
+                            " (3 * stream.query_bytes_stream_3)))) if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -3420,23 +4342,49 @@ DESCRIPTION = runtime.Description(
                     "group_3",
                     (1, 8, 64, 512),
                     (
-                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        "((64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
                         " and tiles(B, 1) * tiles(G, 1) > 8"
                         " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                         " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
                         " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_3 == 'stream' else 1"
                     ),
                     group="_3",
                 ),
-                runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
-                runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
+                runtime.Knob(
+                    "empty_3",
+                    ("skip", "compute"),
+                    "'compute' if config.variant_3 == 'stream' else 'skip'",
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "merge_3",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_3 == 'stream' else 8",
+                    group="_3",
+                ),
                 runtime.Knob(
                     "overlap_3",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_3 == 'stream' else 'none'",
                     group="_3",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob("cache_looped_3", ("default", "stream", "bypass"), "'default'", group="_3_looped_3"),
                 runtime.Knob(
                     "tile.j_3",
                     (16, 32, 64, 128, 256),
@@ -3447,11 +4395,11 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2,"
                         " 65536) if tile.i_3 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_3 *"
                         " stream.query_bytes_stream_3) // 2) // (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))),"
-                        " 16)"
+                        " 16) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
@@ -3462,12 +4410,13 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " 2, 65536) if tile.i_3 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3)"
+                            " // 2, 65536) if tile.i_3 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and not (tile.i_3 >= 64 and stride2.bias % 16 > 0)"
@@ -3477,7 +4426,8 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -3485,20 +4435,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_3",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers')"
+                        " if config.variant_3 == 'stream' else 'pointers'"
+                    ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.j_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64"
+                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)))"
+                            " else min(2 * gpu.tile // max(1, tile.e_looped_3), 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "warps_3",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    (
+                        "(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                        " if config.variant_3 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.i_3 == 16"
+                            "(2 if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
                             " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
-                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -3509,23 +4482,26 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                         " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
                             " if tile.i_3 > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms and tile.j_3 > 32"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.i_3 < 64 and max(min(2,"
+                            "(3 if tile.i_3 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1) > 1"
                             " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -3546,6 +4522,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                         " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                         " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -3558,6 +4535,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
@@ -3569,6 +4547,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3580,6 +4559,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3591,6 +4571,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -3602,22 +4583,40 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
                 ),
                 runtime.Knob(
+                    "tile.d_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(D, 2 * gpu.tile // tile.j_looped_3)",
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 256))",
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64))",
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j_looped_3) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.j_looped_3)) else 2 * gpu.tile // tile.j_looped_3)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
                     "registers_3",
                     (128, 168, 255),
                     (
-                        "128 if gpu.capability and tile.i_3 == 16"
+                        "(128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
                         " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
-                        " and config.warps_3 == 4 else 255"
+                        " and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            "(168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
                             " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
                             " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
@@ -3625,10 +4624,101 @@ DESCRIPTION = runtime.Description(
                             " if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
-                            " 32768 and config.warps_3 == 4 else 255"
+                            " 32768 and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                         ),
                     ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.i_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(I, min(2 * gpu.tile //"
+                        " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R *"
+                        " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2"
+                            " // max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G"
+                            " * R * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R"
+                            " * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(G * R, min(2 * gpu.tile //"
+                        " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 * tile.j_looped_3 *"
+                        " tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2 //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "warps_looped_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)",
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "stages_looped_3",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_3 == 'stream' else 3 if launch.elements_looped_3 <= 1638 else 1",
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "overlap_looped_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_3 == 'stream'"
+                        " else ('late' if (B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) *"
+                        " cdiv(D, tile.d_looped_3) * max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 *"
+                        " tile.j_looped_3, tile.h_looped_3 * tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) >"
+                        " 16384 * gpu.sms or cdiv(J, tile.j_looped_3) > 2)"
+                        " and B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) *"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "tile.i_1",
@@ -3724,9 +4814,11 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
-                            " if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width > 256"
-                            " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(B, 1) * tiles(G, 1) * stream.rows <= 2 * gpu.sms"
+                            " else 32) if stream.rows <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width > 256 else fit(128,"
+                            " min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows <= 16"
                             " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
@@ -3905,7 +4997,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_3 * float(D)"
                 " if abs(estimate.part1_stream_3 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_3 * D)) * float(bytes_of(T)) / rate.memory"
@@ -3951,9 +5043,29 @@ DESCRIPTION = runtime.Description(
                 " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
                 " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
-                " if split.j_3 > 1 and want_dq else 0.0) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(B * J * I, B * I * J) * bytes_of(T)) +"
+                " if split.j_3 > 1 and want_dq else 0.0) if config.variant_3 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_3)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_looped_3 + (estimate.part2_looped_3 + 1.0 * estimate.part2_looped_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_3 == 'bypass' else 1.0) /"
+                " max(estimate.part2_looped_3 * min(estimate.part52_looped_3 /"
+                " float(cdiv(estimate.part53_looped_3, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part54_looped_3 +"
+                " estimate.part55_looped_3 + estimate.part56_looped_3 + float(estimate.part0_looped_3 * 4) +"
+                " float(estimate.part0_looped_3 * 4) + estimate.part57_looped_3 +"
+                " (0.0 + (estimate.part1_looped_3 if want_dq else 0.0))) / rate.memory, estimate.part63_looped_3,"
+                " estimate.part79_looped_3, (estimate.part80_looped_3 *"
+                " (estimate.part83_looped_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j_looped_3)) *"
+                " (0.0 + log2(float(estimate.part14_looped_3)) * 1.0 + log2(float(estimate.part31_looped_3)) * 1.0) +"
+                " 1.0 * (0.0 + log2(float(estimate.part23_looped_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part78_looped_3 * max(float(config.warps_looped_3) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part62_looped_3) + max(estimate.part80_looped_3 * estimate.part83_looped_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part84_looped_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_looped_3 + estimate.part79_looped_3 + estimate.part84_looped_3) if want_dq"
+                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + float(min(B * J * I, B * I * J) * bytes_of(T)) +"
                 " (0.0 + estimate.part0_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) / max(estimate.part0_1, 1.0),"
                 " 0.0))) / rate.memory, estimate.part14_1, estimate.part17_1,"
@@ -4799,7 +5911,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4844,6 +5956,561 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_3",
+                    (
+                        "max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3)"
+                    ),
+                ),
+                ("estimate.part0_looped_3", "B * G * R * I"),
+                ("estimate.part1_looped_3", "float(estimate.part0_looped_3 * D * bytes_of(T))"),
+                ("estimate.part2_looped_3", "float(min(B * G * R * D * J, B * G * J * D) * bytes_of(T))"),
+                ("estimate.part3_looped_3", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part4_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part3_looped_3 < 16 else estimate.part3_looped_3, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_3",
+                    (
+                        "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                        " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v,"
+                        " stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part6_looped_3", "max(estimate.part5_looped_3 if estimate.part5_looped_3 < 16 else 1, 1)"),
+                (
+                    "estimate.part7_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride1.bias, I) < 16"
+                        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T))"
+                        " if stride2.bias == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride2.bias, J) < 16"
+                        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T))"
+                        " if stride1.bias == 1 else 1, tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_3",
+                    (
+                        "max(min(estimate.part7_looped_3,"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) //"
+                        " (config.warps_looped_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_3",
+                    (
+                        "cdiv(tile.i_looped_3, min(tile.i_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.d_looped_3 *"
+                        " tile.j_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_3",
+                    (
+                        "cdiv(tile.h_looped_3, min(tile.h_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.i_looped_3 *"
+                        " tile.d_looped_3 * tile.j_looped_3)))"
+                    ),
+                ),
+                ("estimate.part11_looped_3", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                (
+                    "estimate.part12_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part11_looped_3 < 16 else estimate.part11_looped_3, 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_3",
+                    (
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+                        " if stride1.sink == 1 else 1, tile.h_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_3",
+                    (
+                        "min(tile.d_looped_3, cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3,"
+                        " tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_3",
+                    (
+                        "cdiv(tile.d_looped_3, estimate.part14_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part16_looped_3", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part17_looped_3", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part18_looped_3", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part19_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part16_looped_3 < 16"
+                        " else estimate.part16_looped_3, 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part17_looped_3 < 16 else estimate.part17_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.q == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part18_looped_3 < 16"
+                        " else estimate.part18_looped_3, 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                ("estimate.part20_looped_3", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part21_looped_3", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part22_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part20_looped_3 < 16"
+                        " else estimate.part20_looped_3, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part21_looped_3 < 16 else estimate.part21_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part24_looped_3",
+                    "cdiv(tile.j_looped_3, estimate.part23_looped_3) * cdiv(tile.d_looped_3, estimate.part14_looped_3)",
+                ),
+                (
+                    "estimate.part25_looped_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part22_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part24_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_3",
+                    "float(estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3)",
+                ),
+                ("estimate.part27_looped_3", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part28_looped_3", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part29_looped_3", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part30_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part27_looped_3 < 16"
+                        " else estimate.part27_looped_3, 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part28_looped_3 < 16 else estimate.part28_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part29_looped_3 < 16"
+                        " else estimate.part29_looped_3, 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part32_looped_3",
+                    (
+                        "cdiv(tile.e_looped_3, estimate.part31_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part33_looped_3", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part34_looped_3", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part35_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part33_looped_3 < 16"
+                        " else estimate.part33_looped_3, 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part34_looped_3 < 16 else estimate.part34_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_3",
+                    "cdiv(tile.e_looped_3, estimate.part31_looped_3) * cdiv(tile.j_looped_3, estimate.part23_looped_3)",
+                ),
+                (
+                    "estimate.part37_looped_3",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part4_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (1.0 if estimate.part12_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part10_looped_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part9_looped_3 * estimate.part10_looped_3, estimate.part10_looped_3,"
+                        " estimate.part15_looped_3))) + max(max(0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part19_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part15_looped_3) + estimate.part25_looped_3 + estimate.part26_looped_3 +"
+                        " fitted.nest_registers * float(max(estimate.part15_looped_3, estimate.part24_looped_3 *"
+                        " estimate.part10_looped_3)), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part35_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part36_looped_3 * estimate.part10_looped_3) +"
+                        " float(estimate.part36_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " fitted.nest_registers * float(max(estimate.part32_looped_3, estimate.part36_looped_3 *"
+                        " estimate.part10_looped_3))), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part7_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3) +"
+                        " estimate.part25_looped_3 + estimate.part26_looped_3 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3,"
+                        " estimate.part24_looped_3 * estimate.part10_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part38_looped_3",
+                    (
+                        "min(min(estimate.part37_looped_3, 255.0), rate.registers /"
+                        " float(config.warps_looped_3 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part39_looped_3", "config.stages_looped_3 if estimate.part8_looped_3 > 1 else 1"),
+                ("estimate.part40_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_3))"),
+                ("estimate.part41_looped_3", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_3))"),
+                ("estimate.part42_looped_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_3))"),
+                (
+                    "estimate.part43_looped_3",
+                    (
+                        "1.0 * estimate.part40_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part44_looped_3", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_3))"),
+                (
+                    "estimate.part45_looped_3",
+                    (
+                        "1.0 * estimate.part44_looped_3 * estimate.part40_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part46_looped_3", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_3))"),
+                (
+                    "estimate.part47_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part48_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part44_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part49_looped_3",
+                    "1.0 * estimate.part44_looped_3 * estimate.part41_looped_3 * float(bytes_of(T))",
+                ),
+                ("estimate.part50_looped_3", "1.0 * estimate.part41_looped_3 * estimate.part42_looped_3 * 4.0"),
+                ("estimate.part51_looped_3", "1.0 * estimate.part42_looped_3 * float(bytes_of(T))"),
+                (
+                    "estimate.part52_looped_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part38_looped_3, rate.threads) /"
+                        " float(config.warps_looped_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part43_looped_3 + estimate.part45_looped_3),"
+                        " float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part47_looped_3 + estimate.part48_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part49_looped_3 + estimate.part45_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part50_looped_3 + estimate.part50_looped_3 + estimate.part51_looped_3)),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_3",
+                    (
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3)"
+                    ),
+                ),
+                ("estimate.part54_looped_3", "float(estimate.part0_looped_3 * E * bytes_of(T))"),
+                ("estimate.part55_looped_3", "float(min(B * G * R * J * E, B * G * J * E) * bytes_of(T))"),
+                ("estimate.part56_looped_3", "float(B * I * J * bytes_of(T))"),
+                ("estimate.part57_looped_3", "float(G * R * bytes_of(T))"),
+                ("estimate.part58_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(D, tile.d_looped_3)"),
+                (
+                    "estimate.part59_looped_3",
+                    (
+                        "estimate.part45_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part44_looped_3 if stride2.k == 1 else 1.0), estimate.part40_looped_3"
+                        " * (estimate.part44_looped_3 if estimate.part40_looped_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part60_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(E, tile.e_looped_3)"),
+                (
+                    "estimate.part61_looped_3",
+                    "fitted.nest_l1_hit if float(estimate.part0_looped_3 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part62_looped_3",
+                    (
+                        "(0.0 + float(estimate.part58_looped_3) *"
+                        " (0.0 + estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.q == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part59_looped_3) +"
+                        " float(estimate.part60_looped_3) *"
+                        " (0.0 + estimate.part47_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.do == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part46_looped_3 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part54_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part48_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44_looped_3 if stride2.v == 1"
+                        " else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part44_looped_3 if estimate.part46_looped_3 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part55_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (0.0 + estimate.part49_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41_looped_3"
+                        " if stride2.bias == 1 else 1.0), estimate.part44_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part44_looped_3 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part56_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part59_looped_3) + 1.0 *"
+                        " (0.0 + estimate.part50_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42_looped_3"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 +"
+                        " estimate.part50_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_looped_3 if stride2.delta == 1 else 1.0),"
+                        " estimate.part41_looped_3 * (estimate.part42_looped_3"
+                        " if estimate.part41_looped_3 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 + estimate.part51_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42_looped_3 if stride1.sink == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part57_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + (estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part37_looped_3 - estimate.part38_looped_3) *"
+                        " float(config.warps_looped_3 * gpu.warp_size) *"
+                        " float(max(estimate.part58_looped_3, estimate.part60_looped_3, cdiv(J, tile.j_looped_3),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_3",
+                    "float(cdiv(estimate.part53_looped_3, gpu.sms)) * estimate.part62_looped_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_looped_3",
+                    (
+                        "estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3 *"
+                        " (3 if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_3",
+                    "estimate.part24_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)",
+                ),
+                (
+                    "estimate.part66_looped_3",
+                    "cdiv(tile.d_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part67_looped_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_looped_3)",
+                ),
+                (
+                    "estimate.part68_looped_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part24_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part22_looped_3)) + (0.0"
+                        " if min(estimate.part22_looped_3,"
+                        " cdiv(tile.j_looped_3 * tile.d_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_looped_3 * estimate.part10_looped_3))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_3",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39_looped_3 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part70_looped_3",
+                    (
+                        "cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_3",
+                    "min(tile.d_looped_3, cdiv(gpu.warp_size * estimate.part8_looped_3, tile.j_looped_3))",
+                ),
+                (
+                    "estimate.part72_looped_3",
+                    "cdiv(tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part73_looped_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part74_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, G * R)"
+                    ),
+                ),
+                (
+                    "estimate.part75_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, I)"
+                    ),
+                ),
+                (
+                    "estimate.part76_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part77_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part74_looped_3 < 16"
+                        " else estimate.part74_looped_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part75_looped_3 < 16 else estimate.part75_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part76_looped_3 < 16"
+                        " else estimate.part76_looped_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part78_looped_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part58_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part64_looped_3 + estimate.part15_looped_3 +"
+                        " estimate.part65_looped_3) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part19_looped_3)) +"
+                        " (0.0 if min(estimate.part19_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 + estimate.part68_looped_3) + 0.0 +"
+                        " estimate.part69_looped_3) + float(estimate.part60_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part36_looped_3 * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (4 if want_dq else 0) + estimate.part32_looped_3 +"
+                        " estimate.part36_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32_looped_3, estimate.part30_looped_3))"
+                        " + (0.0 if min(estimate.part30_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32_looped_3))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part36_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part35_looped_3)) + (0.0"
+                        " if min(estimate.part35_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.j_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part36_looped_3 * estimate.part10_looped_3))) / 1.0) + 0.0 +"
+                        " estimate.part69_looped_3) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3 * 3 + estimate.part64_looped_3 + estimate.part70_looped_3 *"
+                        " (14 if want_dq else 0) + estimate.part65_looped_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3, estimate.part7_looped_3)) / 1.0 + estimate.part68_looped_3) +"
+                        " (0.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_3)) +"
+                        " (fitted.nest_across_warps if estimate.part14_looped_3 > estimate.part71_looped_3 else 0.0))"
+                        " * 1.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part31_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_3 * (1 + (20 if want_dq else 0)) +"
+                        " estimate.part15_looped_3 * (1 if want_dq else 0) + estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (5 + (16 if want_dq else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part4_looped_3)) + (0.0"
+                        " if min(estimate.part4_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part12_looped_3)) + (0.0"
+                        " if min(estimate.part12_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part13_looped_3)) +"
+                        " (0.0 if min(estimate.part13_looped_3,"
+                        " cdiv(tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_looped_3))) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part77_looped_3))"
+                        " + (0.0 if min(estimate.part77_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part15_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.j_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part79_looped_3",
+                    (
+                        "float(cdiv(estimate.part53_looped_3, gpu.sms) * config.warps_looped_3 * gpu.warp_size) *"
+                        " estimate.part78_looped_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80_looped_3",
+                    "max(float(cdiv(estimate.part53_looped_3, gpu.sms)) / estimate.part52_looped_3, 1.0)",
+                ),
+                (
+                    "estimate.part81_looped_3",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39_looped_3 - 1)))",
+                ),
+                ("estimate.part82_looped_3", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part83_looped_3",
+                    (
+                        "0.0 + float(estimate.part58_looped_3) * estimate.part81_looped_3 +"
+                        " float(estimate.part60_looped_3) * estimate.part81_looped_3 + float(cdiv(J, tile.j_looped_3))"
+                        " * estimate.part82_looped_3 + 1.0 * estimate.part82_looped_3"
+                    ),
+                ),
+                ("estimate.part84_looped_3", "float(estimate.part53_looped_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("aligned.bias_copy", "True"),
                 ("bytes.bias_copy", "bytes_of(T)"),
                 ("stride3.bias_copy", "J * cdiv(I, 16) * 16 if B > 1 else 0"),
@@ -4966,7 +6633,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part19_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part20_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
                 ("stride5.partial_sum", "B * G * J * D if split.i_r > 1 else 0"),
                 ("stride4.partial_sum", "G * J * D if B > 1 else 0"),
                 ("stride3.partial_sum", "J * D if G > 1 else 0"),
@@ -5846,6 +7512,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_3 != 'stream' or gpu.pdl or config.overlap_3 == 'none'",
                 "config.variant_3 != 'stream' or config.loads_3 == 'pointers' or stream.allows_tma_stream_3",
+                (
+                    "config.variant_3 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and R > 0 and E > 0)"
+                ),
+                "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536",
+                "config.variant_3 != 'looped' or config.warps_looped_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'looped' or gpu.pdl or config.overlap_looped_3 == 'none'",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -5933,6 +7607,44 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_3 != 'stream' or tile.e_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.cache_looped_3 == 'default'",
+                "config.variant_3 != 'stream' or tile.j_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.d_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.i_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.h_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.warps_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.stages_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.overlap_looped_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.e_looped_3 <= next_power_of_2(E)",
+                "config.variant_3 != 'looped' or tile.j_looped_3 <= next_power_of_2(J)",
+                "config.variant_3 != 'looped' or tile.d_looped_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'looped' or tile.i_looped_3 <= next_power_of_2(I)",
+                "config.variant_3 != 'looped' or tile.h_looped_3 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_3 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(J) *"
+                    " next_power_of_2(D) * next_power_of_2(I) * next_power_of_2(G * R)) <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or config.warps_looped_3 == 1"
+                    " or 2 * config.warps_looped_3 * gpu.warp_size <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_looped_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'looped' or config.operands_3 == 'given'",
+                "config.variant_3 != 'looped' or tile.i_3 == 16",
+                "config.variant_3 != 'looped' or config.group_3 == 1",
+                "config.variant_3 != 'looped' or config.empty_3 == 'skip'",
+                "config.variant_3 != 'looped' or config.merge_3 == 8",
+                "config.variant_3 != 'looped' or config.overlap_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.j_3 == 16",
+                "config.variant_3 != 'looped' or config.loads_3 == 'pointers'",
+                "config.variant_3 != 'looped' or config.warps_3 == 1",
+                "config.variant_3 != 'looped' or config.stages_3 == 1",
+                "config.variant_3 != 'looped' or split.j_3 == 1",
+                "config.variant_3 != 'looped' or config.registers_3 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -6490,6 +8202,54 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "sink_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3) if config.variant_3 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_3",
+                    pdl="config.overlap_looped_3 != 'none' and config.overlap_looped_3 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "sink", "bias", "dq"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, tile.d_looped_3)",
+                        "tiles(I, tile.i_looped_3)",
+                        "tiles(G * R, tile.h_looped_3)",
+                        "I",
+                        "D",
+                        "J",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h_looped_3",
+                        "R",
+                        "tile.i_looped_3",
+                        "tile.d_looped_3",
+                        (
+                            "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                            " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v,"
+                            " stride2.v, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                            " if want_dq else 0) if gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q,"
+                            " stride2.q, stride4.k, stride3.k, stride2.k, stride4.do, stride3.do, stride2.do,"
+                            " stride4.v, stride3.v, stride2.v, stride4.dq if want_dq else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_looped_3, D)",
+                        "config.overlap_looped_3",
+                        "tile.j_looped_3",
+                        "divides(tile.j_looped_3, J)",
+                        "want_dq",
+                        "cdiv(tile.j_looped_3, 16)",
+                        "cdiv(tile.d_looped_3, 16)",
+                        "config.stages_looped_3",
+                        "tile.e_looped_3",
+                        "divides(tile.e_looped_3, E)",
+                        "dtype(T)",
+                        "want_dq",
+                        "'evict_first' if config.cache_looped_3 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_bias_copy_tiled",
                     programs="tiles(B, tile.b_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
                     warps="config.warps_1",
@@ -6924,25 +8684,65 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="952aa9a519f1",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                " and R > 0 and E > 0 and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)"
-            ),
+            digest="e4801e649ef5",
+            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_3", ("stream",), "'stream'", group="_3"),
+                runtime.Knob(
+                    "variant_3",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream' if max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                        " and E > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                            " else 512) and R > 0 and E > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <="
+                        "('given' if max(D, E) <= 1024 and D <="
                         " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
-                        " else 'aligned'"
+                        " else 'aligned') if config.variant_3 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
@@ -6952,7 +8752,7 @@ DESCRIPTION = runtime.Description(
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
                             " if max(D, E) <= 1024 and D <="
                             " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
-                            " and E > 0 else 'aligned'"
+                            " and E > 0 else 'aligned') if config.variant_3 == 'stream' else 'given'"
                         ),
                     ),
                     group="_3",
@@ -6963,20 +8763,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_3 <= 16"
                         " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_3)))"
+                        " (3 * stream.query_bytes_stream_3))) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_3 <= 16"
+                            "(min(fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3))), 32) if stream.rows_stream_3 <= 32"
-                            " and tiles(B, 1) * tiles(G, 1) > gpu.sms or stream.width_stream_3 > 256"
+                            " (3 * stream.query_bytes_stream_3))), 16 if stream.width_stream_3 > 256"
+                            " and tiles(B, 1) * tiles(G, 1) * stream.rows_stream_3 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_3 <= 32 and tiles(B, 1) * tiles(G, 1) > gpu.sms"
+                            " or stream.width_stream_3 > 256"
                             " else fit(128, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_3))) if stream.rows_stream_3 >= 512"
                             " and (stream.width_stream_3 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_3 <= 16"
                             " else 64, min(32768 // stream.width_stream_3, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_3)))"
+                            " (3 * stream.query_bytes_stream_3)))) if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -6985,23 +8787,49 @@ DESCRIPTION = runtime.Description(
                     "group_3",
                     (1, 8, 64, 512),
                     (
-                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        "((64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
                         " and tiles(B, 1) * tiles(G, 1) > 8"
                         " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
                         " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
                         " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
-                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1) if config.variant_3 == 'stream' else 1"
                     ),
                     group="_3",
                 ),
-                runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
-                runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
+                runtime.Knob(
+                    "empty_3",
+                    ("skip", "compute"),
+                    "'compute' if config.variant_3 == 'stream' else 'skip'",
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "merge_3",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_3 == 'stream' else 8",
+                    group="_3",
+                ),
                 runtime.Knob(
                     "overlap_3",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_3 == 'stream' else 'none'",
                     group="_3",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(E, min(2 * gpu.tile, 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
+                            " else min(2 * gpu.tile, 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob("cache_looped_3", ("default", "stream", "bypass"), "'default'", group="_3_looped_3"),
                 runtime.Knob(
                     "tile.j_3",
                     (16, 32, 64, 128, 256),
@@ -7012,11 +8840,11 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2,"
                         " 65536) if tile.i_3 < 64 else (gpu.shared_bytes * 7 // 8 - tile.i_3 *"
                         " stream.query_bytes_stream_3) // 2) // (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))),"
-                        " 16)"
+                        " 16) if config.variant_3 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
@@ -7027,12 +8855,13 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " 2, 65536) if tile.i_3 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3)"
+                            " // 2, 65536) if tile.i_3 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
                             " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16) if tile.i_3 > 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and not (tile.i_3 >= 64 and stride2.bias % 16 > 0)"
@@ -7042,7 +8871,8 @@ DESCRIPTION = runtime.Description(
                             " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " 2, 65536) if tile.i_3 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) // 2) //"
-                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16)"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T))), 16))"
+                            " if config.variant_3 == 'stream' else 16"
                         ),
                     ),
                     group="_3",
@@ -7050,20 +8880,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_3",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_3 and tile.i_3 >= 64 else 'pointers')"
+                        " if config.variant_3 == 'stream' else 'pointers'"
+                    ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.j_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64"
+                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)) *"
+                            " cdiv(J, fit(J, min(2 * gpu.tile // max(1, tile.e_looped_3), 64)))"
+                            " else min(2 * gpu.tile // max(1, tile.e_looped_3), 64))"
+                        ),
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "warps_3",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    (
+                        "(8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                        " if config.variant_3 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.i_3 == 16"
+                            "(2 if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
                             " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
-                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -7074,23 +8927,26 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                         " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
                             " if tile.i_3 > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms and tile.j_3 > 32"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.i_3 < 64 and max(min(2,"
+                            "(3 if tile.i_3 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
                             " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1) > 1"
                             " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i_3 * stream.query_bytes_stream_3) //"
-                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1)"
+                            " (tile.j_3 * (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))), 1))"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
@@ -7111,6 +8967,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                         " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                         " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        " if config.variant_3 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -7123,6 +8980,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
@@ -7134,6 +8992,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -7145,6 +9004,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -7156,6 +9016,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
@@ -7167,22 +9028,40 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
                             " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                            " if config.variant_3 == 'stream' else 1"
                         ),
                     ),
                     group="_3",
                 ),
                 runtime.Knob(
+                    "tile.d_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'stream' else fit(D, 2 * gpu.tile // tile.j_looped_3)",
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 256))",
+                        "1 if config.variant_3 == 'stream' else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64))",
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile // tile.j_looped_3, 64 if 8 * D >= 448 * cdiv(D, 64)"
+                            " else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.j_looped_3) *"
+                            " cdiv(D, fit(D, 2 * gpu.tile // tile.j_looped_3)) else 2 * gpu.tile // tile.j_looped_3)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
                     "registers_3",
                     (128, 168, 255),
                     (
-                        "128 if gpu.capability and tile.i_3 == 16"
+                        "(128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
                         " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
-                        " and config.warps_3 == 4 else 255"
+                        " and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            "(168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
                             " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
                             " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
@@ -7190,10 +9069,101 @@ DESCRIPTION = runtime.Description(
                             " if gpu.capability and tile.i_3 == 16"
                             " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
                             " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
-                            " 32768 and config.warps_3 == 4 else 255"
+                            " 32768 and config.warps_3 == 4 else 255) if config.variant_3 == 'stream' else 128"
                         ),
                     ),
                     group="_3",
+                ),
+                runtime.Knob(
+                    "tile.i_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(I, min(2 * gpu.tile //"
+                        " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R *"
+                        " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2"
+                            " // max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G"
+                            " * R * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(I, min(2 * gpu.tile //"
+                            " max(tile.d_looped_3 * tile.j_looped_3, tile.j_looped_3 * tile.e_looped_3), I * B * G * R"
+                            " * cdiv(D, tile.d_looped_3) // (2 * gpu.sms)) // 16)"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'stream'"
+                        " else fit(G * R, min(2 * gpu.tile //"
+                        " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 * tile.j_looped_3 *"
+                        " tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), gpu.tile // 2 //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'stream'"
+                            " else fit(G * R, 4 * min(2 * gpu.tile //"
+                            " max(tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.i_looped_3 *"
+                            " tile.j_looped_3 * tile.e_looped_3), G * R * B * cdiv(I, tile.i_looped_3) *"
+                            " cdiv(D, tile.d_looped_3) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "warps_looped_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_3 == 'stream' else fit(32, launch.elements_looped_3 // 1024)",
+                    ),
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "stages_looped_3",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_3 == 'stream' else 3 if launch.elements_looped_3 <= 1638 else 1",
+                    group="_3_looped_3",
+                ),
+                runtime.Knob(
+                    "overlap_looped_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_3 == 'stream'"
+                        " else ('late' if (B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) *"
+                        " cdiv(D, tile.d_looped_3) * max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 *"
+                        " tile.j_looped_3, tile.h_looped_3 * tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) >"
+                        " 16384 * gpu.sms or cdiv(J, tile.j_looped_3) > 2)"
+                        " and B * cdiv(G * R, tile.h_looped_3) * cdiv(I, tile.i_looped_3) * cdiv(D, tile.d_looped_3) *"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                    group="_3_looped_3",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -7329,7 +9299,7 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_3 * float(D)"
                 " if abs(estimate.part1_stream_3 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_3 * D)) * float(bytes_of(T)) / rate.memory"
@@ -7375,10 +9345,29 @@ DESCRIPTION = runtime.Description(
                 " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
                 " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
-                " if split.j_3 > 1 and want_dq else 0.0) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1 + 2.0 * estimate.part1 *"
+                " if split.j_3 > 1 and want_dq else 0.0) if config.variant_3 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_3)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_looped_3 + (estimate.part2_looped_3 + 1.0 * estimate.part2_looped_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_3 == 'bypass' else 1.0) /"
+                " max(estimate.part2_looped_3 * min(estimate.part52_looped_3 /"
+                " float(cdiv(estimate.part53_looped_3, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part54_looped_3 +"
+                " estimate.part55_looped_3 + estimate.part56_looped_3 + float(estimate.part0_looped_3 * 4) +"
+                " float(estimate.part0_looped_3 * 4) + estimate.part57_looped_3 +"
+                " (0.0 + (estimate.part1_looped_3 if want_dq else 0.0))) / rate.memory, estimate.part63_looped_3,"
+                " estimate.part79_looped_3, (estimate.part80_looped_3 *"
+                " (estimate.part83_looped_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(J, tile.j_looped_3)) *"
+                " (0.0 + log2(float(estimate.part14_looped_3)) * 1.0 + log2(float(estimate.part31_looped_3)) * 1.0) +"
+                " 1.0 * (0.0 + log2(float(estimate.part23_looped_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part78_looped_3 * max(float(config.warps_looped_3) / 4.0, fitted.nest_instruction_latency)"
+                " + estimate.part62_looped_3) + max(estimate.part80_looped_3 * estimate.part83_looped_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part84_looped_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_looped_3 + estimate.part79_looped_3 + estimate.part84_looped_3) if want_dq"
+                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part1 + 2.0 * estimate.part1 *"
                 " max(1.0 - estimate.part2 / max(estimate.part1 * estimate.part69, 1.0), 0.0)) +"
                 " (estimate.part70 + 1.0 * estimate.part70 *"
                 " max(1.0 - estimate.part2 / max(estimate.part70 * estimate.part69, 1.0), 0.0)) +"
@@ -8187,7 +10176,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8232,6 +10221,561 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_3",
+                    (
+                        "max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3)"
+                    ),
+                ),
+                ("estimate.part0_looped_3", "B * G * R * I"),
+                ("estimate.part1_looped_3", "float(estimate.part0_looped_3 * D * bytes_of(T))"),
+                ("estimate.part2_looped_3", "float(min(B * G * R * D * J, B * G * J * D) * bytes_of(T))"),
+                ("estimate.part3_looped_3", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part4_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part3_looped_3 < 16 else estimate.part3_looped_3, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_3",
+                    (
+                        "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                        " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v, stride2.v,"
+                        " stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part6_looped_3", "max(estimate.part5_looped_3 if estimate.part5_looped_3 < 16 else 1, 1)"),
+                (
+                    "estimate.part7_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride1.bias, I) < 16"
+                        " else gcd(16, stride3.bias, stride1.bias, I), 16, 16 // bytes_of(T))"
+                        " if stride2.bias == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if gcd(16, stride3.bias, stride2.bias, J) < 16"
+                        " else gcd(16, stride3.bias, stride2.bias, J), 16, 16 // bytes_of(T))"
+                        " if stride1.bias == 1 else 1, tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_3",
+                    (
+                        "max(min(estimate.part7_looped_3,"
+                        " max(tile.h_looped_3 * tile.i_looped_3 * tile.d_looped_3 * tile.j_looped_3, tile.h_looped_3 *"
+                        " tile.i_looped_3 * tile.j_looped_3 * tile.e_looped_3) //"
+                        " (config.warps_looped_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_3",
+                    (
+                        "cdiv(tile.i_looped_3, min(tile.i_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.d_looped_3 *"
+                        " tile.j_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_3",
+                    (
+                        "cdiv(tile.h_looped_3, min(tile.h_looped_3,"
+                        " cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3, tile.i_looped_3 *"
+                        " tile.d_looped_3 * tile.j_looped_3)))"
+                    ),
+                ),
+                ("estimate.part11_looped_3", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                (
+                    "estimate.part12_looped_3",
+                    (
+                        "max(min(min(1 if estimate.part11_looped_3 < 16 else estimate.part11_looped_3, 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.h_looped_3),"
+                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
+                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
+                        " else 1, tile.i_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_3",
+                    (
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
+                        " if stride1.sink == 1 else 1, tile.h_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_3",
+                    (
+                        "min(tile.d_looped_3, cdiv(config.warps_looped_3 * gpu.warp_size * estimate.part8_looped_3,"
+                        " tile.j_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_3",
+                    (
+                        "cdiv(tile.d_looped_3, estimate.part14_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part16_looped_3", "gcd(16, stride4.q, stride2.q, stride1.q, G * R)"),
+                ("estimate.part17_looped_3", "gcd(16, stride4.q, stride3.q, stride1.q, I)"),
+                ("estimate.part18_looped_3", "gcd(16, stride4.q, stride3.q, stride2.q, D)"),
+                (
+                    "estimate.part19_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part16_looped_3 < 16"
+                        " else estimate.part16_looped_3, 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part17_looped_3 < 16 else estimate.part17_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.q == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part18_looped_3 < 16"
+                        " else estimate.part18_looped_3, 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                ("estimate.part20_looped_3", "gcd(16, stride4.k, stride3.k, stride1.k, J)"),
+                ("estimate.part21_looped_3", "gcd(16, stride4.k, stride3.k, stride2.k, D)"),
+                (
+                    "estimate.part22_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part20_looped_3 < 16"
+                        " else estimate.part20_looped_3, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part21_looped_3 < 16 else estimate.part21_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.k == 1 else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part23_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part24_looped_3",
+                    "cdiv(tile.j_looped_3, estimate.part23_looped_3) * cdiv(tile.d_looped_3, estimate.part14_looped_3)",
+                ),
+                (
+                    "estimate.part25_looped_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part22_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part24_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_3",
+                    "float(estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3)",
+                ),
+                ("estimate.part27_looped_3", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part28_looped_3", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part29_looped_3", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part30_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part27_looped_3 < 16"
+                        " else estimate.part27_looped_3, 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part28_looped_3 < 16 else estimate.part28_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part29_looped_3 < 16"
+                        " else estimate.part29_looped_3, 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_3",
+                    "min(config.warps_looped_3 * gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3))",
+                ),
+                (
+                    "estimate.part32_looped_3",
+                    (
+                        "cdiv(tile.e_looped_3, estimate.part31_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                ("estimate.part33_looped_3", "gcd(16, stride4.v, stride3.v, stride1.v, J)"),
+                ("estimate.part34_looped_3", "gcd(16, stride4.v, stride3.v, stride2.v, E)"),
+                (
+                    "estimate.part35_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part33_looped_3 < 16"
+                        " else estimate.part33_looped_3, 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.j_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part34_looped_3 < 16 else estimate.part34_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, tile.e_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_3",
+                    "cdiv(tile.e_looped_3, estimate.part31_looped_3) * cdiv(tile.j_looped_3, estimate.part23_looped_3)",
+                ),
+                (
+                    "estimate.part37_looped_3",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part4_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (1.0 if estimate.part12_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part10_looped_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part9_looped_3 * estimate.part10_looped_3, estimate.part10_looped_3,"
+                        " estimate.part15_looped_3))) + max(max(0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part19_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part15_looped_3) + estimate.part25_looped_3 + estimate.part26_looped_3 +"
+                        " fitted.nest_registers * float(max(estimate.part15_looped_3, estimate.part24_looped_3 *"
+                        " estimate.part10_looped_3)), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part35_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part36_looped_3 * estimate.part10_looped_3) +"
+                        " float(estimate.part36_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3) +"
+                        " fitted.nest_registers * float(max(estimate.part32_looped_3, estimate.part36_looped_3 *"
+                        " estimate.part10_looped_3))), 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part7_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3) +"
+                        " estimate.part25_looped_3 + estimate.part26_looped_3 + fitted.nest_registers *"
+                        " float(max(cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3,"
+                        " estimate.part24_looped_3 * estimate.part10_looped_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part38_looped_3",
+                    (
+                        "min(min(estimate.part37_looped_3, 255.0), rate.registers /"
+                        " float(config.warps_looped_3 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part39_looped_3", "config.stages_looped_3 if estimate.part8_looped_3 > 1 else 1"),
+                ("estimate.part40_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_3))"),
+                ("estimate.part41_looped_3", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_looped_3))"),
+                ("estimate.part42_looped_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_3))"),
+                (
+                    "estimate.part43_looped_3",
+                    (
+                        "1.0 * estimate.part40_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part44_looped_3", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_looped_3))"),
+                (
+                    "estimate.part45_looped_3",
+                    (
+                        "1.0 * estimate.part44_looped_3 * estimate.part40_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                ("estimate.part46_looped_3", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_3))"),
+                (
+                    "estimate.part47_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part41_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part48_looped_3",
+                    (
+                        "1.0 * estimate.part46_looped_3 * estimate.part44_looped_3 * estimate.part42_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part49_looped_3",
+                    "1.0 * estimate.part44_looped_3 * estimate.part41_looped_3 * float(bytes_of(T))",
+                ),
+                ("estimate.part50_looped_3", "1.0 * estimate.part41_looped_3 * estimate.part42_looped_3 * 4.0"),
+                ("estimate.part51_looped_3", "1.0 * estimate.part42_looped_3 * float(bytes_of(T))"),
+                (
+                    "estimate.part52_looped_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part38_looped_3, rate.threads) /"
+                        " float(config.warps_looped_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part43_looped_3 + estimate.part45_looped_3),"
+                        " float(estimate.part39_looped_3 - 1) *"
+                        " (0.0 + estimate.part47_looped_3 + estimate.part48_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part49_looped_3 + estimate.part45_looped_3)), 0.0 *"
+                        " (0.0 + estimate.part50_looped_3 + estimate.part50_looped_3 + estimate.part51_looped_3)),"
+                        " 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_3",
+                    (
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3)"
+                    ),
+                ),
+                ("estimate.part54_looped_3", "float(estimate.part0_looped_3 * E * bytes_of(T))"),
+                ("estimate.part55_looped_3", "float(min(B * G * R * J * E, B * G * J * E) * bytes_of(T))"),
+                ("estimate.part56_looped_3", "float(B * I * J * bytes_of(T))"),
+                ("estimate.part57_looped_3", "float(G * R * bytes_of(T))"),
+                ("estimate.part58_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(D, tile.d_looped_3)"),
+                (
+                    "estimate.part59_looped_3",
+                    (
+                        "estimate.part45_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part44_looped_3 if stride2.k == 1 else 1.0), estimate.part40_looped_3"
+                        " * (estimate.part44_looped_3 if estimate.part40_looped_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part2_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part60_looped_3", "cdiv(J, tile.j_looped_3) * cdiv(E, tile.e_looped_3)"),
+                (
+                    "estimate.part61_looped_3",
+                    "fitted.nest_l1_hit if float(estimate.part0_looped_3 * 4) <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                (
+                    "estimate.part62_looped_3",
+                    (
+                        "(0.0 + float(estimate.part58_looped_3) *"
+                        " (0.0 + estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.q == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part59_looped_3) +"
+                        " float(estimate.part60_looped_3) *"
+                        " (0.0 + estimate.part47_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.do == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part46_looped_3 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part54_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part48_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part44_looped_3 if stride2.v == 1"
+                        " else 1.0), estimate.part46_looped_3 *"
+                        " (estimate.part44_looped_3 if estimate.part46_looped_3 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part55_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (0.0 + estimate.part49_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part41_looped_3"
+                        " if stride2.bias == 1 else 1.0), estimate.part44_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part44_looped_3 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part56_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part59_looped_3) + 1.0 *"
+                        " (0.0 + estimate.part50_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42_looped_3"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 +"
+                        " estimate.part50_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_looped_3 if stride2.delta == 1 else 1.0),"
+                        " estimate.part41_looped_3 * (estimate.part42_looped_3"
+                        " if estimate.part41_looped_3 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part61_looped_3 / 1.0 + estimate.part51_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42_looped_3 if stride1.sink == 1"
+                        " else 1.0) * float(bytes_of(T)))) *"
+                        " (fitted.nest_l1_hit if estimate.part57_looped_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + (estimate.part43_looped_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_looped_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part41_looped_3 *"
+                        " (estimate.part42_looped_3 if estimate.part41_looped_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part40_looped_3 *"
+                        " (estimate.part41_looped_3 if estimate.part40_looped_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part37_looped_3 - estimate.part38_looped_3) *"
+                        " float(config.warps_looped_3 * gpu.warp_size) *"
+                        " float(max(estimate.part58_looped_3, estimate.part60_looped_3, cdiv(J, tile.j_looped_3),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_3",
+                    "float(cdiv(estimate.part53_looped_3, gpu.sms)) * estimate.part62_looped_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_looped_3",
+                    (
+                        "estimate.part24_looped_3 * estimate.part9_looped_3 * estimate.part10_looped_3 *"
+                        " (3 if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part65_looped_3",
+                    "estimate.part24_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)",
+                ),
+                (
+                    "estimate.part66_looped_3",
+                    "cdiv(tile.d_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part67_looped_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_looped_3)",
+                ),
+                (
+                    "estimate.part68_looped_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part24_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part22_looped_3)) + (0.0"
+                        " if min(estimate.part22_looped_3,"
+                        " cdiv(tile.j_looped_3 * tile.d_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part24_looped_3 * estimate.part10_looped_3))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_3",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39_looped_3 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part70_looped_3",
+                    (
+                        "cdiv(tile.j_looped_3, estimate.part23_looped_3) * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_3",
+                    "min(tile.d_looped_3, cdiv(gpu.warp_size * estimate.part8_looped_3, tile.j_looped_3))",
+                ),
+                (
+                    "estimate.part72_looped_3",
+                    "cdiv(tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part73_looped_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part9_looped_3 * estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part74_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, G * R)"
+                    ),
+                ),
+                (
+                    "estimate.part75_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
+                        " if want_dq else 0, I)"
+                    ),
+                ),
+                (
+                    "estimate.part76_looped_3",
+                    (
+                        "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part77_looped_3",
+                    (
+                        "max(min(min(estimate.part6_looped_3 if estimate.part74_looped_3 < 16"
+                        " else estimate.part74_looped_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.h_looped_3), min(min(estimate.part6_looped_3"
+                        " if estimate.part75_looped_3 < 16 else estimate.part75_looped_3, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.i_looped_3),"
+                        " min(min(estimate.part6_looped_3 if estimate.part76_looped_3 < 16"
+                        " else estimate.part76_looped_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_looped_3))"
+                    ),
+                ),
+                (
+                    "estimate.part78_looped_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part58_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part64_looped_3 + estimate.part15_looped_3 +"
+                        " estimate.part65_looped_3) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part19_looped_3)) +"
+                        " (0.0 if min(estimate.part19_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 + estimate.part68_looped_3) + 0.0 +"
+                        " estimate.part69_looped_3) + float(estimate.part60_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part36_looped_3 * estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (4 if want_dq else 0) + estimate.part32_looped_3 +"
+                        " estimate.part36_looped_3 * estimate.part10_looped_3 * (1 if want_dq else 0)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part32_looped_3, estimate.part30_looped_3))"
+                        " + (0.0 if min(estimate.part30_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.i_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part32_looped_3))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part36_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part35_looped_3)) + (0.0"
+                        " if min(estimate.part35_looped_3,"
+                        " cdiv(tile.e_looped_3 * tile.j_looped_3 * tile.h_looped_3, config.warps_looped_3 *"
+                        " gpu.warp_size)) == estimate.part8_looped_3"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part36_looped_3 * estimate.part10_looped_3))) / 1.0) + 0.0 +"
+                        " estimate.part69_looped_3) + float(cdiv(J, tile.j_looped_3)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3 * 3 + estimate.part64_looped_3 + estimate.part70_looped_3 *"
+                        " (14 if want_dq else 0) + estimate.part65_looped_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.j_looped_3, estimate.part23_looped_3) *"
+                        " estimate.part9_looped_3, estimate.part7_looped_3)) / 1.0 + estimate.part68_looped_3) +"
+                        " (0.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71_looped_3)) +"
+                        " (fitted.nest_across_warps if estimate.part14_looped_3 > estimate.part71_looped_3 else 0.0))"
+                        " * 1.0 + float(estimate.part70_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part31_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_3 * (1 + (20 if want_dq else 0)) +"
+                        " estimate.part15_looped_3 * (1 if want_dq else 0) + estimate.part9_looped_3 *"
+                        " estimate.part10_looped_3 * (5 + (16 if want_dq else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part4_looped_3)) + (0.0"
+                        " if min(estimate.part4_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_looped_3 * estimate.part10_looped_3,"
+                        " estimate.part12_looped_3)) + (0.0"
+                        " if min(estimate.part12_looped_3, estimate.part72_looped_3) == 0"
+                        " else estimate.part73_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part13_looped_3)) +"
+                        " (0.0 if min(estimate.part13_looped_3,"
+                        " cdiv(tile.h_looped_3, config.warps_looped_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_looped_3))) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part15_looped_3, estimate.part77_looped_3))"
+                        " + (0.0 if min(estimate.part77_looped_3, estimate.part66_looped_3) == estimate.part8_looped_3"
+                        " else estimate.part67_looped_3)) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part15_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.j_looped_3, estimate.part8_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part23_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.j_looped_3, estimate.part8_looped_3)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part79_looped_3",
+                    (
+                        "float(cdiv(estimate.part53_looped_3, gpu.sms) * config.warps_looped_3 * gpu.warp_size) *"
+                        " estimate.part78_looped_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80_looped_3",
+                    "max(float(cdiv(estimate.part53_looped_3, gpu.sms)) / estimate.part52_looped_3, 1.0)",
+                ),
+                (
+                    "estimate.part81_looped_3",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39_looped_3 - 1)))",
+                ),
+                ("estimate.part82_looped_3", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                (
+                    "estimate.part83_looped_3",
+                    (
+                        "0.0 + float(estimate.part58_looped_3) * estimate.part81_looped_3 +"
+                        " float(estimate.part60_looped_3) * estimate.part81_looped_3 + float(cdiv(J, tile.j_looped_3))"
+                        " * estimate.part82_looped_3 + 1.0 * estimate.part82_looped_3"
+                    ),
+                ),
+                ("estimate.part84_looped_3", "float(estimate.part53_looped_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 (
                     "launch.elements",
                     (
@@ -8897,10 +11441,6 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part125", "0.0 + log2(float(estimate.part13)) * 1.0"),
                 ("estimate.part126", "0.0 + log2(float(estimate.part14 * estimate.part15)) * 1.0"),
                 ("estimate.part127", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
             ),
@@ -8921,6 +11461,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_3 != 'stream' or gpu.pdl or config.overlap_3 == 'none'",
                 "config.variant_3 != 'stream' or config.loads_3 == 'pointers' or stream.allows_tma_stream_3",
+                (
+                    "config.variant_3 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and R > 0 and E > 0)"
+                ),
+                "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536",
+                "config.variant_3 != 'looped' or config.warps_looped_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'looped' or gpu.pdl or config.overlap_looped_3 == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -8983,6 +11531,44 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_3 != 'stream' or tile.e_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.cache_looped_3 == 'default'",
+                "config.variant_3 != 'stream' or tile.j_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.d_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.i_looped_3 == 1",
+                "config.variant_3 != 'stream' or tile.h_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.warps_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.stages_looped_3 == 1",
+                "config.variant_3 != 'stream' or config.overlap_looped_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.e_looped_3 <= next_power_of_2(E)",
+                "config.variant_3 != 'looped' or tile.j_looped_3 <= next_power_of_2(J)",
+                "config.variant_3 != 'looped' or tile.d_looped_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'looped' or tile.i_looped_3 <= next_power_of_2(I)",
+                "config.variant_3 != 'looped' or tile.h_looped_3 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_3 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(J) *"
+                    " next_power_of_2(D) * next_power_of_2(I) * next_power_of_2(G * R)) <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or config.warps_looped_3 == 1"
+                    " or 2 * config.warps_looped_3 * gpu.warp_size <= launch.elements_looped_3"
+                ),
+                (
+                    "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_looped_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'looped' or config.operands_3 == 'given'",
+                "config.variant_3 != 'looped' or tile.i_3 == 16",
+                "config.variant_3 != 'looped' or config.group_3 == 1",
+                "config.variant_3 != 'looped' or config.empty_3 == 'skip'",
+                "config.variant_3 != 'looped' or config.merge_3 == 8",
+                "config.variant_3 != 'looped' or config.overlap_3 == 'none'",
+                "config.variant_3 != 'looped' or tile.j_3 == 16",
+                "config.variant_3 != 'looped' or config.loads_3 == 'pointers'",
+                "config.variant_3 != 'looped' or config.warps_3 == 1",
+                "config.variant_3 != 'looped' or config.stages_3 == 1",
+                "config.variant_3 != 'looped' or split.j_3 == 1",
+                "config.variant_3 != 'looped' or config.registers_3 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -9466,6 +12052,54 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "sink_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, tile.h_looped_3) * tiles(I, tile.i_looped_3) *"
+                        " tiles(D, tile.d_looped_3) if config.variant_3 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_3",
+                    pdl="config.overlap_looped_3 != 'none' and config.overlap_looped_3 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "sink", "bias", "dq"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, tile.d_looped_3)",
+                        "tiles(I, tile.i_looped_3)",
+                        "tiles(G * R, tile.h_looped_3)",
+                        "I",
+                        "D",
+                        "J",
+                        "E",
+                        "G",
+                        "dtype(call.int)",
+                        "tile.h_looped_3",
+                        "R",
+                        "tile.i_looped_3",
+                        "tile.d_looped_3",
+                        (
+                            "gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q, stride2.q, stride4.k,"
+                            " stride3.k, stride2.k, stride4.do, stride3.do, stride2.do, stride4.v, stride3.v,"
+                            " stride2.v, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
+                            " if want_dq else 0) if gcd(16, J, D, E, stride3.bias, stride2.bias, stride4.q, stride3.q,"
+                            " stride2.q, stride4.k, stride3.k, stride2.k, stride4.do, stride3.do, stride2.do,"
+                            " stride4.v, stride3.v, stride2.v, stride4.dq if want_dq else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_looped_3, D)",
+                        "config.overlap_looped_3",
+                        "tile.j_looped_3",
+                        "divides(tile.j_looped_3, J)",
+                        "want_dq",
+                        "cdiv(tile.j_looped_3, 16)",
+                        "cdiv(tile.d_looped_3, 16)",
+                        "config.stages_looped_3",
+                        "tile.e_looped_3",
+                        "divides(tile.e_looped_3, E)",
+                        "dtype(T)",
+                        "want_dq",
+                        "'evict_first' if config.cache_looped_3 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_looped",
                     programs="tiles(B, tile.b) * tiles(G, tile.g) * tiles(J, tile.j) if want_dk or want_dv else 0",
                     warps="config.warps",
@@ -9636,14 +12270,14 @@ DESCRIPTION = runtime.Description(
                         " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                         " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                         " and (stride2.dq == stride1.dq * D or I == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                         " if not ((stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                         " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
                         " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                         " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                         " and (stride2.dq == stride1.dq * D or I == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                         " if (stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                         " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
@@ -9659,21 +12293,21 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                             " if not ((stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
@@ -9688,21 +12322,21 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tiled'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tiled'"
                             " if not ((stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"
                             " and (not want_dq or (stride4.dq == stride1.dq * G * R * I * D or B == 1)"
                             " and (stride3.dq == stride1.dq * I * D or G * R == 1)"
                             " and (stride2.dq == stride1.dq * D or I == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'flat'"
                             " if (stride4.dq_sum == stride1.dq_sum * G * R * I * D or B == 1)"
                             " and (stride3.dq_sum == stride1.dq_sum * I * D or G * R == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or I == 1)"

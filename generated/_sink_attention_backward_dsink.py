@@ -51,7 +51,7 @@ def sink_attention_backward_dsink_split_partials(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     i_part_tiles, b_part_tiles, I, G, R, B, split_b, split_i,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr,
-    BLOCK_I: tl.constexpr, ONE_I_TILE: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_I: tl.constexpr,
+    BLOCK_I: tl.constexpr, STAGES: tl.constexpr, ONE_I_TILE: tl.constexpr, ALIGN: tl.constexpr, EVEN_I: tl.constexpr,
     EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
@@ -72,7 +72,7 @@ def sink_attention_backward_dsink_split_partials(
 
     # let t = sigmoid(saved_lse[b, h, i] - sink[h])
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask).to(tl.float32)
-    for b_start in range(b_first, b_end, b_step):
+    for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
         for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
@@ -96,6 +96,7 @@ def sink_attention_backward_dsink_split_partials(
             # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
             total_acc = tl.where(b_mask & i_mask, total_acc + dvalue * t * (1.0 - t), total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     partial_sum_ptrs = (
         partial_sum_ptr + b_part * partial_sum_stride_0 + i_part * partial_sum_stride_1 + h * partial_sum_stride_2
     )
@@ -126,8 +127,9 @@ def sink_attention_backward_dsink_split_merge(
     partial_sum = tl.load(partial_sum_ptrs, b_parts_mask & i_parts_mask & h_mask)
 
     # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
-    mask = b_parts_mask & i_parts_mask
-    total = tl.sum(tl.sum(tl.where(mask, partial_sum, 0.0), 1, keep_dims=True), 0, keep_dims=True)
+    partial_sum_term = tl.where(b_parts_mask & i_parts_mask, partial_sum, 0.0)
+    total = tl.sum(tl.sum(partial_sum_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_term, tl.sum)
     tl.store(dsink_ptr + h * dsink_stride_0, (-total).to(T), h_mask)
 
 
@@ -179,8 +181,9 @@ def sink_attention_backward_dsink_row(
     t = kl.fast_sigmoid(saved_lse - sink)
 
     # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
-    mask_sum = tl.sum(tl.where(b_mask & i_mask, dvalue * t * (1.0 - t), 0.0), 2, keep_dims=True)
-    total = tl.sum(mask_sum, 0, keep_dims=True)
+    dvalue_term = tl.where(b_mask & i_mask, dvalue * t * (1.0 - t), 0.0)
+    total = tl.sum(tl.sum(dvalue_term, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, dvalue_term, tl.sum)
     tl.store(dsink_ptr + h * dsink_stride_0, (-total).to(T), h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -228,6 +231,7 @@ def sink_attention_backward_dsink_looped(
             # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
             total_acc = tl.where(b_mask & i_mask, total_acc + dvalue * t * (1.0 - t), total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
 
     # dsink[h] = -sum(b, i: dvalue[b, h, i] * t * (1.0 - t))
     tl.store(dsink_ptr + h * dsink_stride_0, (-total).to(T), h_mask, eviction_policy=EVICT_STORES)
@@ -331,6 +335,7 @@ def sink_attention_backward_dsink_grouped_merge(
         partial_sum = tl.load(partial_sum_ptrs, b_parts_mask & h_mask & i_mask)
         total_acc = tl.where(b_parts_mask & i_mask, total_acc + partial_sum, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
     tl.store(total_ptr + h * total_stride_0, total, h_mask)
 
 
@@ -356,4 +361,4 @@ def sink_attention_backward_dsink_grouped(
     kl.store_row(dsink_ptrs, (-total).to(T), True, h_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_dsink, DESCRIPTION, digest="5d63766a6453")
+KERNEL = runtime.Kernel(sink_attention_backward_dsink, DESCRIPTION, digest="8c8bd49a0552")

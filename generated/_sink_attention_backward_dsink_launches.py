@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dsink",
-    digest="5d63766a6453",
+    digest="8c8bd49a0552",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,8 +31,8 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="c2650068522d",
-            preferred="G * R < 4 * gpu.sms and B * I > 8192",
+            digest="03e6c15eaee2",
+            preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.i",
@@ -63,15 +63,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1))",
+                    (
+                        "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
+                        " (cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1))"
+                    ),
                     alternatives=(
-                        "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1)))",
+                        (
+                            "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h), 1) //"
+                            " (cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "split.i",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(I, tile.i), 4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1))",
+                    (
+                        "fit(cdiv(I, tile.i), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * split.b, 1),"
+                        " cdiv(I, tile.i) if cdiv(I, tile.i) == 2 or cdiv(I, tile.i) == 4 else 1))"
+                    ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -482,6 +491,7 @@ DESCRIPTION = runtime.Description(
                         "tile.b",
                         "tiles(B, tile.b) == split.b",
                         "tile.i",
+                        "config.stages",
                         "tiles(I, tile.i) == split.i",
                         (
                             "0 if stride1.dvalue == 1 and stride1.saved_lse == 1 and I > 0 and I % 2 == 1"
@@ -489,7 +499,6 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, I, stride3.dvalue, stride2.dvalue, stride3.saved_lse, stride2.saved_lse) < 16"
                             " else 1"
                         ),
-                        "config.stages",
                         "divides(tile.i, I)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
@@ -529,8 +538,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="945d4d5398e7",
-            preferred="next_power_of_2(B) * next_power_of_2(I) <= 16384",
+            digest="169f174d0c96",
+            preferred="next_power_of_2(B) * next_power_of_2(I) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.h",
@@ -850,7 +859,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="1f9bfdc84531",
+            digest="21f06b749847",
             preferred="B * I > 8192",
             knobs=(
                 runtime.Knob(
@@ -1152,7 +1161,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="grouped",
-            digest="dc7b64129f78",
+            digest="7f0782fa243b",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1184,9 +1193,12 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.b",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(B, tile.b), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))",
+                    "fit(cdiv(B, tile.b), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(B, tile.b), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1)))",
+                        (
+                            "fit(cdiv(B, tile.b), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * cdiv(I, tile.i), 1), 1))"
+                        ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -1201,14 +1213,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    "3 if launch.elements <= 4096 else 1",
-                    alternatives=(
-                        "1",
-                    ),
-                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -1246,12 +1251,12 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part62 + estimate.part67 + estimate.part70)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part48 * max(1.0 - estimate.part4 / max(estimate.part48, 1.0), 0.0) +"
-                " (0.0 + estimate.part2)) / rate.memory, estimate.part80, estimate.part84,"
-                " (estimate.part85 * (estimate.part86 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part83 * estimate.part41 + estimate.part79) +"
-                " max(estimate.part85 * estimate.part86 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part87) + fitted.nest_not_overlapped *"
-                " (estimate.part80 + estimate.part84 + estimate.part87))"
+                " (0.0 + estimate.part2)) / rate.memory, estimate.part82, estimate.part86,"
+                " (estimate.part87 * (estimate.part88 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part85 * estimate.part41 + estimate.part81) +"
+                " max(estimate.part87 * estimate.part88 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part89) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part86 + estimate.part89))"
             ),
             terms=(
                 ("stride3.partial_sum", "G * R * I if split.b > 1 else 0"),
@@ -1259,7 +1264,10 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum", "1 if I > 1 else 0"),
                 ("aligned.total", "True"),
                 ("stride1.total", "1 if G * R > 1 else 0"),
-                ("launch.elements", "max(tile.b * tile.h * tile.i, tile.h)"),
+                (
+                    "launch.elements",
+                    "max(tile.b * tile.h * tile.i, fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))))",
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(min(G * R * I * B, B * G * R * I) * 4)"),
                 ("estimate.part2", "float(G * R * bytes_of(T))"),
@@ -1567,87 +1575,96 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part70", "float(tiles(G * R, estimate.part44)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part71", "16 // min(4, bytes_of(T))"),
+                ("estimate.part72", "fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms))))"),
                 (
-                    "estimate.part72",
+                    "estimate.part73",
                     (
-                        "estimate.part71 if gcd(16, G * R) < estimate.part71 and tile.h >= 512 and G * R > 0"
-                        " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                        "estimate.part71 if gcd(16, G * R) < estimate.part71 and estimate.part72 >= 512"
+                        " and G * R > 0 and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
                         " and aligned.dsink > 0 else 1"
                     ),
                 ),
-                ("estimate.part73", "tiles(G * R + (estimate.part72 - 1), tile.h)"),
+                ("estimate.part74", "tiles(G * R + (estimate.part73 - 1), estimate.part72)"),
+                ("estimate.part75", "estimate.part8 / float(cdiv(max(G * R, 1), estimate.part72))"),
                 (
-                    "estimate.part74",
+                    "estimate.part76",
                     (
-                        "min(max(1 if estimate.part72 > 1 else 0 if stride1.total == 1 and stride1.dsink == 1"
+                        "min(max(1 if estimate.part73 > 1 else 0 if stride1.total == 1 and stride1.dsink == 1"
                         " and G * R > 0 and G * R % 2 == 1 else gcd(16, G * R) if estimate.part13 else 1, 1)"
                         " if estimate.part13 else gcd(16, G * R), 16)"
                     ),
                 ),
                 (
-                    "estimate.part75",
-                    "max(min(min(estimate.part74, 4) if stride1.total == 1 else 1, tile.h), min(estimate.part72, 4))",
-                ),
-                ("estimate.part76", "max(min(estimate.part75, tile.h // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part77", "cdiv(tile.h, min(config.warps * gpu.warp_size, cdiv(tile.h, estimate.part76)))"),
-                (
-                    "estimate.part78",
+                    "estimate.part77",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part75 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part77) + 0.0 + fitted.nest_registers * float(estimate.part77)) + 1.0"
+                        "max(min(min(estimate.part76, 4) if stride1.total == 1 else 1, estimate.part72),"
+                        " min(estimate.part73, 4))"
+                    ),
+                ),
+                ("estimate.part78", "max(min(estimate.part77, estimate.part72 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part79",
+                    "cdiv(estimate.part72, min(config.warps * gpu.warp_size, cdiv(estimate.part72, estimate.part78)))",
+                ),
+                (
+                    "estimate.part80",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part79) + 0.0 + fitted.nest_registers * float(estimate.part79)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part81",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part9 if stride1.total == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.dsink == 1 else 1.0) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part75 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part75 if stride1.total == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part75 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part75 if stride1.dsink == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part78 - min(min(estimate.part78, 255.0), estimate.part28)) *"
+                        " ((estimate.part80 - min(min(estimate.part80, 255.0), estimate.part28)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part80", "float(cdiv(estimate.part73, gpu.sms)) * estimate.part79 / rate.clock"),
-                ("estimate.part81", "fitted.nest_peeled * float(estimate.part77) if estimate.part72 > 1 else 0.0"),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(estimate.part74, 16 // bytes_of(T)) if stride1.dsink == 1 else 1, tile.h),"
-                        " min(estimate.part72, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part77 * 2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part75)) +"
-                        " estimate.part81) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part77, estimate.part82))"
-                        " + estimate.part81 + (0.0 if min(estimate.part82, cdiv(tile.h, config.warps * gpu.warp_size))"
-                        " == estimate.part76 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part77))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
+                ("estimate.part82", "float(cdiv(estimate.part74, gpu.sms)) * estimate.part81 / rate.clock"),
+                ("estimate.part83", "fitted.nest_peeled * float(estimate.part79) if estimate.part73 > 1 else 0.0"),
                 (
                     "estimate.part84",
                     (
-                        "float(cdiv(estimate.part73, gpu.sms) * config.warps * gpu.warp_size) * estimate.part83 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part76, 16 // bytes_of(T)) if stride1.dsink == 1"
+                        " else 1, estimate.part72), min(estimate.part73, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part85",
                     (
-                        "max(float(cdiv(estimate.part73, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part78, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part9 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part79 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part77)) +"
+                        " estimate.part83) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part79, estimate.part84))"
+                        " + estimate.part83 + (0.0 if min(estimate.part84,"
+                        " cdiv(estimate.part72, config.warps * gpu.warp_size)) == estimate.part78"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
-                ("estimate.part86", "0.0 + 1.0 * (1.0 / estimate.part39)"),
-                ("estimate.part87", "float(estimate.part73) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part86",
+                    (
+                        "float(cdiv(estimate.part74, gpu.sms) * config.warps * gpu.warp_size) * estimate.part85 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(float(cdiv(estimate.part74, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part80, 255.0), estimate.part28),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part75 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part88", "0.0 + 1.0 * (1.0 / estimate.part39)"),
+                ("estimate.part89", "float(estimate.part74) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1776,8 +1793,10 @@ DESCRIPTION = runtime.Description(
                     "sink_attention_backward_dsink_grouped",
                     programs=(
                         "tiles(G * R + ((16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                        " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
-                        " and stride1.dsink == 1 and aligned.dsink > 0 else 1) - 1), tile.h)"
+                        " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
+                        " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                        " and aligned.dsink > 0 else 1) - 1),"
+                        " fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))))"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -1787,20 +1806,22 @@ DESCRIPTION = runtime.Description(
                         "G",
                         "R",
                         "dtype(call.int)",
-                        "tile.h",
+                        "fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms))))",
                         "config.overlap",
                         (
                             "1 if (16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                            " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
-                            " and stride1.dsink == 1 and aligned.dsink > 0 else 1) > 1 else 0"
-                            " if stride1.total == 1 and stride1.dsink == 1 and G * R > 0 and G * R % 2 == 1"
-                            " else gcd(16, G * R) if gcd(16, G * R) < 16 else 1"
+                            " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
+                            " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                            " and aligned.dsink > 0 else 1) > 1 else 0 if stride1.total == 1"
+                            " and stride1.dsink == 1 and G * R > 0 and G * R % 2 == 1 else gcd(16, G * R)"
+                            " if gcd(16, G * R) < 16 else 1"
                         ),
-                        "divides(tile.h, G * R)",
+                        "divides(fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))), G * R)",
                         (
                             "16 // min(4, bytes_of(T)) if gcd(16, G * R) < 16 // min(4, bytes_of(T))"
-                            " and tile.h >= 512 and G * R > 0 and stride1.total == 1 and aligned.total > 0"
-                            " and stride1.dsink == 1 and aligned.dsink > 0 else 1"
+                            " and fit(G * R, min(gpu.tile, max(512, G * R // (2 * gpu.sms)))) >= 512 and G * R > 0"
+                            " and stride1.total == 1 and aligned.total > 0 and stride1.dsink == 1"
+                            " and aligned.dsink > 0 else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

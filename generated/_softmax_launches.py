@@ -50,9 +50,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.n",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(N, tile.n), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.n), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(N, tile.n), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -612,6 +612,11 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(M, min(min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N),"
                             " gpu.tile // 2 // next_power_of_2(N)))"
+                        ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
+                            " if min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N) > 1"
+                            " else min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"
                         ),
                     ),
                 ),

@@ -42,8 +42,8 @@ def softmax_routing_row(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr,
+    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, CLAIMED_RUN: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates."""
     pid_m = tl.program_id(0).to(INT)
@@ -78,8 +78,12 @@ def softmax_routing_row(
 
     # let best = logits[m, expert]
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    best = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    best = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.as_scalar_if_one(kl.max(tl.where(r_mask, best, float("-inf")), 1, keep_dims=True))
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     best_term = tl.where(r_mask, tl.exp(best - row_max_finite_or_zero), 0.0)
@@ -101,4 +105,4 @@ def softmax_routing_row(
     tl.store(gates_ptrs, gates, m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="12fc777c44b3")
+KERNEL = runtime.Kernel(softmax_routing, DESCRIPTION, digest="7f71d3bdb267")

@@ -116,7 +116,7 @@ def softmax_routing_backward_split_flat_merge(
     r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[None, :]
     r_parts_mask = r_parts < split_r
     if OVERLAP == "prefetch":
-        if HAS_SAVED_LSE_2:
+        if HAS_SAVED_LSE_2 and (0 < K and not normalise and HAS_SAVED_LSE_2):
             kl.prefetch(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -152,7 +152,7 @@ def softmax_routing_backward_split_flat(
     r_tiles, E, M, split_r,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    HAS_SAVED_LSE: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, normalise: tl.constexpr, EVICT: tl.constexpr, CLAIMED_RUN: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes dlogits_total."""
@@ -175,7 +175,7 @@ def softmax_routing_backward_split_flat(
         kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r_sector * gates_stride_1
         kl.prefetch(gates_ptrs, m_mask & (r_sector < K))
-        if HAS_SAVED_LSE:
+        if HAS_SAVED_LSE and (0 < K and normalise and HAS_SAVED_LSE):
             kl.prefetch(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -195,8 +195,12 @@ def softmax_routing_backward_split_flat(
 
     # let p = exp(logits[m, saved_expert[m, r]] - shift)
     logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let t = saved_lse[m] ?? 0.0
     t = saved_lse if HAS_SAVED_LSE else 0.0
@@ -212,7 +216,11 @@ def softmax_routing_backward_split_flat(
     dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
     dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
     dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    tl.atomic_add(dlogits_total_ptrs, dlogits_total, dlogits_total_mask, sem="relaxed")
+    tl.atomic_add(
+        tl.max_contiguous(tl.multiple_of(dlogits_total_ptrs, (1, 1)), (1, CLAIMED_RUN)) if BLOCK_R > 1
+        else dlogits_total_ptrs,
+        dlogits_total, dlogits_total_mask, sem="relaxed"
+    )
     in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
     tl.device_assert(
         in_range,
@@ -254,9 +262,9 @@ def softmax_routing_backward_row_flat(
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, normalise: tl.constexpr, E_SECTORS: tl.constexpr,
     HAS_SAVED_LSE_2: tl.constexpr, R_SECTORS: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, EVICT: tl.constexpr,
-    normalise: tl.constexpr,
+    CLAIMED_RUN: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
@@ -267,11 +275,12 @@ def softmax_routing_backward_row_flat(
     r = tl.arange(0, BLOCK_R).to(INT)[None, :]
     r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
     if OVERLAP == "prefetch":
-        logits_offset = m * logits_stride_0
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_SAVED_LSE_2:
+        if 0 < K and not normalise:
+            logits_offset = m * logits_stride_0
+            e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
+            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
+            kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        if HAS_SAVED_LSE_2 and (0 < K and not normalise and HAS_SAVED_LSE_2):
             kl.prefetch(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask)
         r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
@@ -282,7 +291,7 @@ def softmax_routing_backward_row_flat(
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
         )
         kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
-        if HAS_SAVED_LSE:
+        if HAS_SAVED_LSE and (0 < K and normalise and HAS_SAVED_LSE):
             kl.prefetch(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
     kl.pdl_wait(OVERLAP)
 
@@ -308,9 +317,15 @@ def softmax_routing_backward_row_flat(
 
     # let p = exp(logits[m, saved_expert[m, r]] - shift)
     logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_saved_expert_ptrs_term = tl.max_contiguous(
+            tl.multiple_of(logits_saved_expert_ptrs, (1, 1)), (1, CLAIMED_RUN)
+        )
+    else:
+        logits_saved_expert_ptrs_term = logits_saved_expert_ptrs
     logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
     logits_saved_expert = tl.load(
-        logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
+        logits_saved_expert_ptrs_term, logits_saved_expert_mask, eviction_policy=EVICT
     ).to(tl.float32)
 
     # let t3 = saved_lse_2[m] ?? 0.0
@@ -338,9 +353,14 @@ def softmax_routing_backward_row_flat(
     dlogits_total = tl.cast(-(p2 * t2) if 0 < K and not normalise else 0.0, tl.float32)
     tl.atomic_add(dlogits_total_ptrs, dlogits_total, m_mask & e_mask, sem="relaxed")
     dlogits_total_saved_expert_ptrs = dlogits_total_ptr + dlogits_total_offset + saved_expert * dlogits_total_stride_1
+    dlogits_total_saved_expert_ptrs_multiple_of = tl.multiple_of(dlogits_total_saved_expert_ptrs, (1, 1))
     dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
     dlogits_total_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-    tl.atomic_add(dlogits_total_saved_expert_ptrs, dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed")
+    tl.atomic_add(
+        tl.max_contiguous(dlogits_total_saved_expert_ptrs_multiple_of, (1, CLAIMED_RUN)) if BLOCK_R > 1
+        else dlogits_total_saved_expert_ptrs,
+        dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed"
+    )
     in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
     tl.device_assert(
         in_range,
@@ -359,7 +379,7 @@ def softmax_routing_backward_looped_flat(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
     K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr, normalise: tl.constexpr, EVICT: tl.constexpr,
-    HAS_SAVED_LSE: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, CLAIMED_RUN: tl.constexpr,
 ):
     """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
@@ -433,19 +453,30 @@ def softmax_routing_backward_looped_flat(
 
         # let p = exp(logits[m, saved_expert[m, r]] - shift)
         logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_saved_expert_ptrs_term = tl.max_contiguous(
+                tl.multiple_of(logits_saved_expert_ptrs, (1, 1)), (1, CLAIMED_RUN)
+            )
+        else:
+            logits_saved_expert_ptrs_term = logits_saved_expert_ptrs
         logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
         logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
+            logits_saved_expert_ptrs_term, logits_saved_expert_mask, eviction_policy=EVICT
         ).to(tl.float32)
         p = tl.exp(logits_saved_expert - shift)
         dlogits_total_saved_expert_ptrs = (
             dlogits_total_ptr + dlogits_total_offset + saved_expert * dlogits_total_stride_1
         )
+        dlogits_total_saved_expert_ptrs_multiple_of = tl.multiple_of(dlogits_total_saved_expert_ptrs, (1, 1))
         dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
         dlogits_total_saved_expert_mask = (
             m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
         )
-        tl.atomic_add(dlogits_total_saved_expert_ptrs, dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed")
+        tl.atomic_add(
+            tl.max_contiguous(dlogits_total_saved_expert_ptrs_multiple_of, (1, CLAIMED_RUN)) if BLOCK_R > 1
+            else dlogits_total_saved_expert_ptrs,
+            dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed"
+        )
         in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
         tl.device_assert(
             in_range,
@@ -526,4 +557,4 @@ def softmax_routing_backward_looped(
     kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, e_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="b7ba03644aae")
+KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="17ae307ccc45")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_backward",
-    digest="b7ba03644aae",
+    digest="17ae307ccc45",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -36,9 +36,9 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split_flat",
-            digest="c3feb2d9dcec",
+            digest="6a9ac0fde74e",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
-            preferred="M < 4 * gpu.sms and K > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            preferred="not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
                 runtime.Knob(
                     "tile.r",
@@ -64,9 +64,9 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -898,8 +898,9 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(tile.r, 16)",
                         "given.saved_lse",
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "normalise",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -945,7 +946,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="c68cdc00009e",
+            digest="e1bd2aad6b7a",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
             preferred=(
                 "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
@@ -965,6 +966,14 @@ DESCRIPTION = runtime.Description(
                             " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
                             " max(next_power_of_2(E), next_power_of_2(K))))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)))"
+                            " if min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)) > 1"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -976,6 +985,12 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
@@ -1471,12 +1486,13 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "config.overlap",
+                        "normalise",
                         "cdiv(next_power_of_2(E), 16)",
                         "given.saved_lse_2",
                         "cdiv(next_power_of_2(K), 16)",
                         "given.saved_lse",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "normalise",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -1522,7 +1538,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped_flat",
-            digest="c65f2e2396ab",
+            digest="08d6680c1e98",
             applies="stride2.dlogits == stride1.dlogits * E or M == 1",
             preferred="False",
             knobs=(
@@ -2073,6 +2089,7 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.saved_lse",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -2118,10 +2135,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="0bd9a6f16577",
+            digest="a9dceef208ac",
             preferred=(
-                "M < 4 * gpu.sms and K > 8192 and not"
-                " ((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+                "not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
             knobs=(
                 runtime.Knob(
@@ -2148,16 +2165,32 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    "fit(cdiv(K, tile.r), max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                        "fit(cdiv(K, tile.r), 4 * max(4 * gpu.sms // max(cdiv(M, tile.m), 1), 1))",
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
+                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -2225,21 +2258,21 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0) +"
                 " (0.0 + float(estimate.part78 * 4) *"
                 " max(1.0 - estimate.part3 / max(float(estimate.part78 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part96, estimate.part100,"
-                " (estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part92)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part99 * estimate.part36 + estimate.part95) +"
-                " max(estimate.part101 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part103) + fitted.nest_not_overlapped *"
-                " (estimate.part96 + estimate.part100 + estimate.part103)) +"
+                " estimate.part95, estimate.part99,"
+                " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part98 * estimate.part36 + estimate.part94) +"
+                " max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part102) + fitted.nest_not_overlapped *"
+                " (estimate.part95 + estimate.part99 + estimate.part102)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) +"
-                " estimate.part41) / rate.memory, estimate.part115, estimate.part119,"
-                " (estimate.part120 * (estimate.part75 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part118 * estimate.part36 + estimate.part114) +"
-                " max(estimate.part120 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part121) + fitted.nest_not_overlapped *"
-                " (estimate.part115 + estimate.part119 + estimate.part121))"
+                " estimate.part41) / rate.memory, estimate.part116, estimate.part120,"
+                " (estimate.part121 * (estimate.part75 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part119 * estimate.part36 + estimate.part115) +"
+                " max(estimate.part121 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part122) + fitted.nest_not_overlapped *"
+                " (estimate.part116 + estimate.part120 + estimate.part122))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
@@ -2248,7 +2281,13 @@ DESCRIPTION = runtime.Description(
                 ("stride2.partial_sum", "M if split.r > 1 else 0"),
                 ("stride1.partial_sum", "1 if M > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m * tile.e)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m,"
+                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e) * tile.e)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 ("estimate.part2", "float(split.r * M * 4)"),
@@ -2578,80 +2617,79 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part79", "tiles(M, tile.m) * tiles(K, tile.r)"),
                 ("estimate.part80", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
                 ("estimate.part81", "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"),
-                ("estimate.part82", "max(1.0, estimate.part8 if stride2.dlogits_total == 1 else 1.0)"),
-                ("estimate.part83", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
+                ("estimate.part82", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
+                        " and K > 0 and K % 2 == 1 else estimate.part82 if estimate.part82 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part84",
                     (
-                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
-                        " and K > 0 and K % 2 == 1 else estimate.part83 if estimate.part83 < 16 else 1, 1)"
+                        "max(min(min(estimate.part83 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part83 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part85",
                     (
-                        "max(min(min(estimate.part84 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part84 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(estimate.part85, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        "max(min(estimate.part84, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
+                    "estimate.part86",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.r)))",
+                ),
+                (
                     "estimate.part87",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part86, tile.r)))",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part85))) * estimate.part86",
                 ),
                 (
                     "estimate.part88",
-                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part86))) * estimate.part87",
-                ),
-                (
-                    "estimate.part89",
                     (
-                        "max(min(min(estimate.part84 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+                        "max(min(min(estimate.part83 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
                         " if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part84 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " min(min(estimate.part83 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
                         " if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part89",
                     (
-                        "max(min(min(estimate.part84 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+                        "max(min(min(estimate.part83 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
                         " if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part84 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
+                        " min(min(estimate.part83 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
                         " if stride1.gates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part91", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part90", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
                 (
-                    "estimate.part92",
-                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part86, tile.m))",
+                    "estimate.part91",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part85, tile.m))",
                 ),
-                ("estimate.part93", "estimate.part87 * cdiv(next_power_of_2(split.r), estimate.part92)"),
+                ("estimate.part92", "estimate.part86 * cdiv(next_power_of_2(split.r), estimate.part91)"),
                 (
-                    "estimate.part94",
+                    "estimate.part93",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88) + (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88) + (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part88) +"
-                        " ((1.0 if estimate.part91 > 1 else fitted.nest_scalar_registers) * float(estimate.part87)"
+                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part87) + (1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part87) + (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part87) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part87) +"
+                        " ((1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) * float(estimate.part86)"
                         " if given.saved_lse else 0.0) + (1.0"
                         " if max(estimate.part60, min(estimate.part30, tile.m)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part93) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part88, estimate.part87, estimate.part93))) + 1.0"
+                        " * float(estimate.part92) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part87, estimate.part86, estimate.part92))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part95",
+                    "estimate.part94",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part9 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1"
@@ -2666,62 +2704,64 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
                         " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_store_run / (estimate.part82 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part94 - min(min(estimate.part94, 255.0), estimate.part24)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part93 - min(min(estimate.part93, 255.0), estimate.part24)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part96", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part95 / rate.clock"),
-                ("estimate.part97", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part88)"),
-                ("estimate.part98", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part86, tile.m))"),
+                ("estimate.part95", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part94 / rate.clock"),
+                ("estimate.part96", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part87)"),
+                ("estimate.part97", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part85, tile.m))"),
+                (
+                    "estimate.part98",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part86 * 4 + estimate.part87 *"
+                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part92 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part87, estimate.part84)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part87, estimate.part88)) +"
+                        " (0.0 if min(estimate.part88, estimate.part28) == estimate.part85 else estimate.part96)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, estimate.part89)) +"
+                        " (0.0 if min(estimate.part89, estimate.part28) == estimate.part85 else estimate.part96)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part52, tile.m))) +"
+                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part86, estimate.part90)) +"
+                        " (0.0 if min(estimate.part90, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0"
+                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part92, max(estimate.part60, min(estimate.part30, tile.m)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
+                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part87, min(estimate.part68, tile.m))) +"
+                        " (0.0 if min(estimate.part68, tile.m, estimate.part28) == 0 else estimate.part96)) / 1.0) +"
+                        " (0.0 + float(estimate.part86) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
+                        " (fitted.nest_across_warps if estimate.part91 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part99",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part87 * 4 + estimate.part88 *"
-                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part93 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part88, estimate.part85)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88, estimate.part89)) +"
-                        " (0.0 if min(estimate.part89, estimate.part28) == estimate.part86 else estimate.part97)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part88, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, estimate.part28) == estimate.part86 else estimate.part97)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part88, min(estimate.part52, tile.m))) +"
-                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part97)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part87, estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0"
-                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part93, max(estimate.part60, min(estimate.part30, tile.m)))) +"
-                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
-                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part88, min(estimate.part68, tile.m))) +"
-                        " (0.0 if min(estimate.part68, tile.m, estimate.part28) == 0 else estimate.part97)) / 1.0) +"
-                        " (0.0 + float(estimate.part87) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part98)) +"
-                        " (fitted.nest_across_warps if estimate.part92 > estimate.part98 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part79, gpu.sms) * config.warps * gpu.warp_size) * estimate.part98 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part100",
                     (
-                        "float(cdiv(estimate.part79, gpu.sms) * config.warps * gpu.warp_size) * estimate.part99 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
                         "max(float(cdiv(estimate.part79, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part94, 255.0), estimate.part24),"
+                        " max(min(min(min(rate.registers / min(min(estimate.part93, 255.0), estimate.part24),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 + estimate.part80 +"
                         " (1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0) + estimate.part81), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part102", "0.0 + 1.0 * (2.0 / estimate.part34)"),
-                ("estimate.part103", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part101", "0.0 + 1.0 * (2.0 / estimate.part34)"),
+                ("estimate.part102", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part103", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)"),
                 ("estimate.part104", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part105",
@@ -2733,11 +2773,12 @@ DESCRIPTION = runtime.Description(
                         " estimate.part104 else 1"
                     ),
                 ),
-                ("estimate.part106", "tiles(M, tile.m) * tiles(E + (estimate.part105 - 1), tile.e)"),
+                ("estimate.part106", "tiles(M, estimate.part103) * tiles(E + (estimate.part105 - 1), tile.e)"),
                 ("estimate.part107", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part108", "1.0 * estimate.part107 * estimate.part8 * 4.0"),
+                ("estimate.part108", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part103))"),
+                ("estimate.part109", "1.0 * estimate.part107 * estimate.part108 * 4.0"),
                 (
-                    "estimate.part109",
+                    "estimate.part110",
                     (
                         "max(1 if estimate.part105 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
@@ -2746,91 +2787,93 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part110",
+                    "estimate.part111",
                     (
-                        "max(min(min(estimate.part109 if estimate.part67"
+                        "max(min(min(estimate.part110 if estimate.part67"
                         " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1"
-                        " else 1, tile.m), min(min(estimate.part109 if estimate.part69"
+                        " else 1, estimate.part103), min(min(estimate.part110 if estimate.part69"
                         " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
                         " else 1, tile.e), min(estimate.part105, 4))"
                     ),
                 ),
                 (
-                    "estimate.part111",
-                    "max(min(estimate.part110, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
                     "estimate.part112",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part111))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part111, tile.e)))"
-                    ),
+                    "max(min(estimate.part111, estimate.part103 * tile.e // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part113",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part110 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part112) + 0.0 + fitted.nest_registers * float(estimate.part112)) + 1.0"
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part112))) *"
+                        " cdiv(estimate.part103, min(estimate.part103,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part112, tile.e)))"
                     ),
                 ),
                 (
                     "estimate.part114",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part108 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part82, estimate.part107 *"
-                        " (estimate.part8 if estimate.part107 >= float(stride2.dlogits_total) else 1.0)"
+                        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part113) + 0.0 + fitted.nest_registers * float(estimate.part113)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part115",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part108"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part107 *"
+                        " (estimate.part108 if estimate.part107 >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part107 *"
-                        " estimate.part8 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part107 * (estimate.part8"
+                        " estimate.part108 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part108 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part107 * (estimate.part108"
                         " if estimate.part107 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part113 - min(min(estimate.part113, 255.0), estimate.part24)) *"
+                        " ((estimate.part114 - min(min(estimate.part114, 255.0), estimate.part24)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part115", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part114 / rate.clock"),
-                ("estimate.part116", "fitted.nest_peeled * float(estimate.part112) if estimate.part105 > 1 else 0.0"),
+                ("estimate.part116", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part115 / rate.clock"),
+                ("estimate.part117", "fitted.nest_peeled * float(estimate.part113) if estimate.part105 > 1 else 0.0"),
                 (
-                    "estimate.part117",
+                    "estimate.part118",
                     (
-                        "max(min(min(estimate.part109 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part110 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part109 if gcd(16, stride2.dlogits, E) < 16"
+                        " else 1, estimate.part103), min(min(estimate.part110 if gcd(16, stride2.dlogits, E) < 16"
                         " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
                         " else 1, tile.e), min(estimate.part105, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part118",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part112) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part112, estimate.part110)) +"
-                        " estimate.part116) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part112, estimate.part117)) + estimate.part116 +"
-                        " (0.0 if min(estimate.part117, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
-                        " estimate.part111 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part112))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
                     "estimate.part119",
                     (
-                        "float(cdiv(estimate.part106, gpu.sms) * config.warps * gpu.warp_size) * estimate.part118 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part113) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part113, estimate.part111)) +"
+                        " estimate.part117) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part113, estimate.part118)) + estimate.part117 +"
+                        " (0.0 if min(estimate.part118, cdiv(tile.e * estimate.part103, config.warps * gpu.warp_size))"
+                        " == estimate.part112 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part113))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part120",
                     (
-                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part113, 255.0), estimate.part24),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part108), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part106, gpu.sms) * config.warps * gpu.warp_size) * estimate.part119 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part121", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part121",
+                    (
+                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part114, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part122", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -3003,8 +3046,9 @@ DESCRIPTION = runtime.Description(
                         ),
                         "cdiv(tile.r, 16)",
                         "given.saved_lse",
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "normalise",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -3014,7 +3058,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "softmax_routing_backward_split",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
@@ -3037,7 +3082,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)",
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
@@ -3091,7 +3136,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7d56c75d289d",
+            digest="c83bd5ee195b",
             preferred=(
                 "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
                 " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
@@ -3111,17 +3156,47 @@ DESCRIPTION = runtime.Description(
                             " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
                             " max(next_power_of_2(E), next_power_of_2(K))))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)))"
+                            " if min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)) > 1"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                    alternatives=(
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64)"
+                            " if stride1.dlogits_total > 1 or 5 * E < 4 *"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                        (
+                            "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)), 64"
+                            " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) *"
+                            " cdiv(E, fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * E // (2 * gpu.sms))))"
+                        ),
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
@@ -3165,19 +3240,25 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part4 * estimate.part30 / rate.clock + estimate.part40 + estimate.part45)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part58, estimate.part62,"
-                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part61 * estimate.part44 + estimate.part57) +"
-                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part65) + fitted.nest_not_overlapped *"
-                " (estimate.part58 + estimate.part62 + estimate.part65))"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part60, estimate.part64,"
+                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part63 * estimate.part44 + estimate.part59) +"
+                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part60 + estimate.part64 + estimate.part67))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m * tile.e)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K),"
+                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e) * tile.e)"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(M * E + M * K, M * E)"),
                 ("estimate.part2", "float(M * K * 4)"),
@@ -3420,112 +3501,119 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part46", "float(M * E * 4)"),
-                ("estimate.part47", "16 // min(4, bytes_of(T))"),
+                ("estimate.part47", "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)"),
+                ("estimate.part48", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
-                        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.e >= 512"
+                        "estimate.part48 if gcd(16, E, stride2.dlogits_total) < estimate.part48 and tile.e >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part47 == stride2.dlogits_total %"
-                        " estimate.part47 else 1"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part48 == stride2.dlogits_total %"
+                        " estimate.part48 else 1"
                     ),
                 ),
-                ("estimate.part49", "tiles(M, tile.m) * tiles(E + (estimate.part48 - 1), tile.e)"),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part5 * 4.0"),
+                ("estimate.part50", "tiles(M, estimate.part47) * tiles(E + (estimate.part49 - 1), tile.e)"),
+                ("estimate.part51", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part52", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part47))"),
+                ("estimate.part53", "1.0 * estimate.part51 * estimate.part52 * 4.0"),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
-                        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
+                        "max(1 if estimate.part49 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
                         " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                         " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part53",
-                    (
-                        "max(min(min(estimate.part52 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part52 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part48, 4))"
-                    ),
-                ),
-                ("estimate.part54", "max(min(estimate.part53, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
-                (
                     "estimate.part55",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part54))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.e)))"
+                        "max(min(min(estimate.part54 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, estimate.part47),"
+                        " min(min(estimate.part54 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part49, 4))"
                     ),
                 ),
                 (
                     "estimate.part56",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(estimate.part55)) + 1.0"
-                    ),
+                    "max(min(estimate.part55, estimate.part47 * tile.e // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part57",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part50 *"
-                        " (estimate.part5 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
-                        " estimate.part5 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part50 * (estimate.part5"
-                        " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part56))) *"
+                        " cdiv(estimate.part47, min(estimate.part47,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part56, tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57) + 0.0 + fitted.nest_registers * float(estimate.part57)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part52"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part52 if estimate.part51 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part51 *"
+                        " estimate.part52 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part52 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part51 * (estimate.part52"
+                        " if estimate.part51 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part56 - min(min(estimate.part56, 255.0), estimate.part29)) *"
+                        " ((estimate.part58 - min(min(estimate.part58, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part58", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part57 / rate.clock"),
-                ("estimate.part59", "fitted.nest_peeled * float(estimate.part55) if estimate.part48 > 1 else 0.0"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part52 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part52 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part48, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part55) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
-                        " estimate.part59) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60))"
-                        " + estimate.part59 + (0.0 if min(estimate.part60,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part54"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part60", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part59 / rate.clock"),
+                ("estimate.part61", "fitted.nest_peeled * float(estimate.part57) if estimate.part49 > 1 else 0.0"),
                 (
                     "estimate.part62",
                     (
-                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part54 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, estimate.part47), min(min(estimate.part54 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.e), min(estimate.part49, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part63",
                     (
-                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part56, 255.0), estimate.part29),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part57) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part55)) +"
+                        " estimate.part61) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part57, estimate.part62))"
+                        " + estimate.part61 + (0.0 if min(estimate.part62,"
+                        " cdiv(tile.e * estimate.part47, config.warps * gpu.warp_size)) == estimate.part56"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) + 0.0"
+                        " + 0.0))"
                     ),
                 ),
-                ("estimate.part64", "0.0 + 1.0 * (1.0 / estimate.part42)"),
-                ("estimate.part65", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part64",
+                    (
+                        "float(cdiv(estimate.part50, gpu.sms) * config.warps * gpu.warp_size) * estimate.part63 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part58, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part66", "0.0 + 1.0 * (1.0 / estimate.part42)"),
+                ("estimate.part67", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -3633,12 +3721,13 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
                         "config.overlap",
+                        "normalise",
                         "cdiv(next_power_of_2(E), 16)",
                         "given.saved_lse_2",
                         "cdiv(next_power_of_2(K), 16)",
                         "given.saved_lse",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "normalise",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -3648,7 +3737,8 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "softmax_routing_backward_split",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
@@ -3671,7 +3761,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.e)",
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
@@ -3725,7 +3815,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="268a36ea3752",
+            digest="957d85b2a250",
             preferred="False",
             knobs=(
                 runtime.Knob(
@@ -3799,29 +3889,37 @@ DESCRIPTION = runtime.Description(
                 " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
                 " (0.0 + float(estimate.part33 * 4) *"
                 " max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part31 * estimate.part40 / rate.clock, estimate.part51,"
+                " estimate.part31 * estimate.part38 / rate.clock, estimate.part48,"
                 " (max(estimate.part31 / estimate.part30, 1.0) *"
-                " (estimate.part54 * fitted.nest_memory_latency +"
+                " (estimate.part51 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part50 * estimate.part55 + estimate.part40) +"
-                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part54 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
-                " (estimate.part31 * estimate.part40 / rate.clock + estimate.part51 + estimate.part56)) +"
+                " estimate.part47 * estimate.part52 + estimate.part38) +"
+                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part51 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part31 * estimate.part38 / rate.clock + estimate.part48 + estimate.part53)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part57 * max(1.0 - estimate.part2 / max(estimate.part57, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part67, estimate.part71,"
-                " (estimate.part72 * ((0.0 + estimate.part53) * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part70 * estimate.part55 + estimate.part66) +"
-                " max(estimate.part72 * (0.0 + estimate.part53) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part67 + estimate.part71 + estimate.part73))"
+                " (0.0 + estimate.part54 * max(1.0 - estimate.part2 / max(estimate.part54, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part69, estimate.part73,"
+                " (estimate.part74 * ((0.0 + estimate.part50) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part72 * estimate.part52 + estimate.part68) +"
+                " max(estimate.part74 * (0.0 + estimate.part50) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part69 + estimate.part73 + estimate.part75))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.e, tile.m * tile.r)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.m * tile.e, tile.m * tile.r,"
+                        " fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))) *"
+                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 (
@@ -3971,32 +4069,26 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part36", "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part37", "1.0 * estimate.part27 * estimate.part25 * 4.0"),
-                ("estimate.part38", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
+                ("estimate.part37", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part39",
-                    (
-                        "max(estimate.part38, estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part40",
+                    "estimate.part38",
                     (
                         "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) +"
                         " float(cdiv(E, tile.e)) * (0.0 + estimate.part28 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part27 *"
                         " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part37 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part39)) + float(cdiv(K, tile.r)) *"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part27"
+                        " * estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(estimate.part37, estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + float(cdiv(K, tile.r)) *"
                         " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
                         " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 +"
                         " estimate.part35 + estimate.part29 *"
                         " (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part38 * 4.0))) + 1.0 *"
+                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part37 * 4.0))) + 1.0 *"
                         " (0.0 + (1.0 * estimate.part25 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
@@ -4008,78 +4100,78 @@ DESCRIPTION = runtime.Description(
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part41", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part39", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part42",
+                    "estimate.part40",
                     (
                         "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part41) == estimate.part9"
+                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part39) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part41",
                     (
                         "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part41) == estimate.part9"
+                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part39) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
                     ),
                 ),
-                ("estimate.part44", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part45", "gcd(16, stride2.dlogits_total, E) < 16"),
+                ("estimate.part42", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part43", "gcd(16, stride2.dlogits_total, E) < 16"),
                 (
-                    "estimate.part46",
+                    "estimate.part44",
                     (
-                        "max(min(min(estimate.part7 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "max(min(min(estimate.part7 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part45 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " min(min(estimate.part7 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
                         " if stride1.dlogits_total == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part47", "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part48",
+                    "estimate.part45",
                     (
-                        "min(min(1 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                ("estimate.part46", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
                 (
-                    "estimate.part50",
+                    "estimate.part47",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
-                        " (0.0 + estimate.part42 + estimate.part43) + 0.0 +"
+                        " (0.0 + estimate.part40 + estimate.part41) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
                         " float(cdiv(E, tile.e)) * (fitted.nest_issue *"
                         " float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, estimate.part47) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part44)) +"
+                        " (0.0 if min(estimate.part44, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
                         " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
                         " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
                         " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part41) == estimate.part9"
+                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part39) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " estimate.part42 + estimate.part43 +"
+                        " estimate.part40 + estimate.part41 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part41) == 0"
+                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part39) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part48)) + (0.0 if min(estimate.part48, estimate.part41) == 0"
+                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part39) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))) + 1.0"
                         " * (fitted.nest_issue * float(estimate.part10 * 8) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
                         " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part49)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " else estimate.part46)) / 1.0 if given.saved_lse_2 else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
                         " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part49)) / 1.0 if given.saved_lse else 0.0)) +"
+                        " else estimate.part46)) / 1.0 if given.saved_lse else 0.0)) +"
                         " (0.0 + float(estimate.part10) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
                         " (fitted.nest_across_warps if estimate.part13 >"
@@ -4087,122 +4179,144 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part48",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part52", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
-                ("estimate.part53", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part49", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
+                ("estimate.part50", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part54",
+                    "estimate.part51",
                     (
-                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part52) + float(cdiv(E, tile.e)) *"
-                        " (1.0 / estimate.part52) + float(cdiv(K, tile.r)) * (2.0 / estimate.part52) + estimate.part53"
+                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part49) + float(cdiv(E, tile.e)) *"
+                        " (1.0 / estimate.part49) + float(cdiv(K, tile.r)) * (2.0 / estimate.part49) + estimate.part50"
                     ),
                 ),
-                ("estimate.part55", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part56", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part57", "float(M * E * 4)"),
-                ("estimate.part58", "16 // min(4, bytes_of(T))"),
+                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part53", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part54", "float(M * E * 4)"),
+                ("estimate.part55", "min(gpu.tile, max(512, M * E // (2 * gpu.sms)))"),
+                ("estimate.part56", "fit(M, estimate.part55 // fit(E, estimate.part55))"),
+                ("estimate.part57", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part58",
+                    (
+                        "estimate.part57 if gcd(16, E, stride2.dlogits_total) < estimate.part57"
+                        " and fit(E, estimate.part55) >= 512 and E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                        " and stride2.dlogits % estimate.part57 == stride2.dlogits_total % estimate.part57 else 1"
+                    ),
+                ),
                 (
                     "estimate.part59",
-                    (
-                        "estimate.part58 if gcd(16, E, stride2.dlogits_total) < estimate.part58 and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part58 == stride2.dlogits_total %"
-                        " estimate.part58 else 1"
-                    ),
+                    "tiles(M, estimate.part56) * tiles(E + (estimate.part58 - 1), fit(E, estimate.part55))",
                 ),
-                ("estimate.part60", "tiles(M, tile.m) * tiles(E + (estimate.part59 - 1), tile.e)"),
+                ("estimate.part60", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part55)))"),
+                ("estimate.part61", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part56))"),
+                ("estimate.part62", "1.0 * estimate.part60 * estimate.part61 * 4.0"),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
-                        "max(1 if estimate.part59 > 1 else 0 if stride1.dlogits_total == 1"
+                        "max(1 if estimate.part58 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
                         " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                         " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part62",
-                    (
-                        "max(min(min(estimate.part61 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part61 if estimate.part45 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part59, 4))"
-                    ),
-                ),
-                ("estimate.part63", "max(min(estimate.part62, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
-                (
                     "estimate.part64",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part63))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part63, tile.e)))"
+                        "max(min(min(estimate.part63 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, estimate.part56),"
+                        " min(min(estimate.part63 if estimate.part43 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, fit(E, estimate.part55)), min(estimate.part58, 4))"
                     ),
                 ),
                 (
                     "estimate.part65",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + 0.0 + fitted.nest_registers * float(estimate.part64)) + 1.0"
+                        "max(min(estimate.part64, estimate.part56 * fit(E, estimate.part55) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part66",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 * (1.0 + fitted.nest_load_run / estimate.part39) * 1.0 /"
-                        " 1.0 + estimate.part28 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part25 if stride2.dlogits == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits) else 1.0)"
-                        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part22)) *"
+                        "cdiv(fit(E, estimate.part55), min(config.warps * gpu.warp_size,"
+                        " cdiv(fit(E, estimate.part55), estimate.part65))) *"
+                        " cdiv(estimate.part56, min(estimate.part56,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part65, fit(E, estimate.part55))))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66) + 0.0 + fitted.nest_registers * float(estimate.part66)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part62 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part61"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part60 *"
+                        " (estimate.part61 if estimate.part60 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part60 *"
+                        " estimate.part61 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part61 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part60 * (estimate.part61"
+                        " if estimate.part60 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part67 - min(min(estimate.part67, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part67", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part66 / rate.clock"),
-                ("estimate.part68", "fitted.nest_peeled * float(estimate.part64) if estimate.part59 > 1 else 0.0"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(estimate.part61 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part61 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part59, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part64) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part62)) +"
-                        " estimate.part68) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part69))"
-                        " + estimate.part68 + (0.0 if min(estimate.part69, estimate.part47) == estimate.part63"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part69", "float(cdiv(estimate.part59, gpu.sms)) * estimate.part68 / rate.clock"),
+                ("estimate.part70", "fitted.nest_peeled * float(estimate.part66) if estimate.part58 > 1 else 0.0"),
                 (
                     "estimate.part71",
                     (
-                        "float(cdiv(estimate.part60, gpu.sms) * config.warps * gpu.warp_size) * estimate.part70 /"
-                        " rate.lanes / rate.clock"
+                        "max(min(min(estimate.part63 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, estimate.part56), min(min(estimate.part63 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, fit(E, estimate.part55)), min(estimate.part58, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
                     "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part22),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part66) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part64)) +"
+                        " estimate.part70) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part71))"
+                        " + estimate.part70 + (0.0 if min(estimate.part71,"
+                        " cdiv(fit(E, estimate.part55) * estimate.part56, config.warps * gpu.warp_size)) =="
+                        " estimate.part65 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part66))) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part73", "float(estimate.part60) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part73",
+                    (
+                        "float(cdiv(estimate.part59, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "max(float(cdiv(estimate.part59, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part67, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part62), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75", "float(estimate.part59) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -4282,6 +4396,7 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.saved_lse",
+                        "2 if gpu.capability > 0 else 1",
                     ),
                     options=(
                         ("debug", "True"),
@@ -4291,12 +4406,16 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "softmax_routing_backward_looped",
                     programs=(
-                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
-                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        "tiles(M, fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))) *"
+                        " tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                        " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                         " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1),"
+                        " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -4305,33 +4424,40 @@ DESCRIPTION = runtime.Description(
                     values=(
                         (
                             "tiles(E + ((16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
+                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                             " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
-                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.e)"
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1),"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
                         ),
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
+                        (
+                            "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))))"
+                        ),
                         "config.overlap",
                         (
                             "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1)"
-                            " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
+                            " min(4, bytes_of(T)) and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512"
                             " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
+                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                             " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
                             " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
                             " if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
+                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                             " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
                             " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
@@ -4339,11 +4465,12 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                             " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
                         ),
-                        "tile.e",
+                        "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
                         (
                             "1 if (16 // min(4, bytes_of(T))"
-                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
-                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T))"
+                            " and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512 and E > 0"
+                            " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                             " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
                             " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
                             " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
@@ -4351,14 +4478,14 @@ DESCRIPTION = runtime.Description(
                             " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                             " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
                         ),
-                        "divides(tile.e, E)",
+                        "divides(fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))), E)",
                         (
                             "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
-                            " min(4, bytes_of(T)) and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1"
-                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
-                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
-                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
-                            " (16 // min(4, bytes_of(T))) else 1"
+                            " min(4, bytes_of(T)) and fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms)))) >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -52,8 +52,8 @@ def softmax_routing_forward_row(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, CLAIMED_RUN: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert, saved_lse, saved_lse_2."""
     pid_m = tl.program_id(0).to(INT)
@@ -88,8 +88,12 @@ def softmax_routing_forward_row(
 
     # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
     logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+    if BLOCK_R > 1:
+        logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+    else:
+        logits_ptrs_term = logits_ptrs
     logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    logits_2 = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_2 = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
     logits_term = tl.where(r_mask, logits_2, float("-inf"))
     row_max = kl.as_scalar_if_one(kl.max(logits_term, 1, keep_dims=True))
     t = kl.finite_or_zero(row_max)
@@ -134,8 +138,8 @@ def softmax_routing_forward_streamed(
     M, E,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, MAXIMA: tl.constexpr, BLOCK_R: tl.constexpr,
     K: tl.constexpr, EVEN_R: tl.constexpr, BEST: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_E: tl.constexpr, MAXIMA_2: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_E: tl.constexpr, CLAIMED_RUN: tl.constexpr, MAXIMA_2: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each program reads its rows once, keeping their best keys in registers. Writes ids, gates, saved_expert,
     saved_lse, saved_lse_2."""
@@ -170,8 +174,12 @@ def softmax_routing_forward_streamed(
 
         # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask).to(tl.float32)
         score = tl.where(r_mask, logits, float("-inf"))
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
@@ -217,8 +225,12 @@ def softmax_routing_forward_streamed(
 
         # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
         logits_ptrs = logits_ptr + logits_offset + expert * logits_stride_1
+        if BLOCK_R > 1:
+            logits_ptrs_term = tl.max_contiguous(tl.multiple_of(logits_ptrs, (1, 1)), (1, CLAIMED_RUN))
+        else:
+            logits_ptrs_term = logits_ptrs
         logits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits = tl.load(logits_ptrs_term, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
         # ids[m, r] = expert
         ids_ptrs = ids_ptr + kl.multiple_of(m * ids_stride_0, ALIGN) + r * ids_stride_1
@@ -384,4 +396,4 @@ def softmax_routing_forward_looped(
         tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, saved_lse_2, m_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="b1993e8fe266")
+KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="9cbd3f319e51")

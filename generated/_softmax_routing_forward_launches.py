@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_forward",
-    digest="b1993e8fe266",
+    digest="9cbd3f319e51",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -36,9 +36,9 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="677f0d9c00e1",
+            digest="842ae7866de1",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
-            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
+            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
@@ -53,6 +53,14 @@ DESCRIPTION = runtime.Description(
                             " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
                             " max(next_power_of_2(K), next_power_of_2(E))))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)))"
+                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)) > 1"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -62,6 +70,10 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -444,6 +456,7 @@ DESCRIPTION = runtime.Description(
                         "max(K, 1) if K <= 16 else 0",
                         "next_power_of_2(max(min(K, E), 1))",
                         "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                        "2 if gpu.capability > 0 else 1",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                         "0 < K and normalise",
@@ -454,11 +467,11 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="934ee3354ed0",
+            digest="ae7a60a208a2",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 16384)"
+                " and max(next_power_of_2(K), next_power_of_2(E)) <= 32768)"
             ),
             knobs=(
                 runtime.Knob(
@@ -890,6 +903,7 @@ DESCRIPTION = runtime.Description(
                         "tile.e",
                         "config.stages",
                         "divides(tile.e, E)",
+                        "2 if gpu.capability > 0 else 1",
                         (
                             "2 * config.warps * gpu.warp_size if tile.e >= 32 * config.warps * gpu.warp_size"
                             " and divides(8, E) else 1"
@@ -909,32 +923,57 @@ DESCRIPTION = runtime.Description(
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 16384)"
+                " and max(next_power_of_2(K), next_power_of_2(E)) <= 32768)"
             ),
             knobs=(
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
+                    "fit(E, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(E, min(2 * gpu.tile, 64))",
                         (
                             "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
+                    (
+                        "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                        " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                        " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                        " else 2 * gpu.tile // tile.e)"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
                         (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            "fit(K, 8192 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 16384 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, 32768 if K > 8192 else min(2 * gpu.tile // tile.e, 64"
+                            " if 8 * K >= 448 * cdiv(K, 64) else 32 if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e)"
+                        ),
+                        (
+                            "fit(K, min(min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else 2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
+                            " else min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
                             " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
                             " else 2 * gpu.tile // tile.e)"

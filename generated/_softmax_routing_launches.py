@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing",
-    digest="12fc777c44b3",
+    digest="7f71d3bdb267",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -45,9 +45,9 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="8bcef2e6abd2",
+            digest="4e4e7cb33d0a",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
-            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
+            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 32768",
             knobs=(
                 runtime.Knob(
                     "tile.m",
@@ -62,6 +62,14 @@ DESCRIPTION = runtime.Description(
                             " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
                             " max(next_power_of_2(K), next_power_of_2(E))))"
                         ),
+                        (
+                            "fit(M, 2 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)))"
+                            " if min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)) > 1"
+                            " else min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(K), next_power_of_2(E)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -71,6 +79,10 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob(
@@ -415,6 +427,7 @@ DESCRIPTION = runtime.Description(
                         "max(K, 1) if K <= 16 else 0",
                         "next_power_of_2(max(min(K, E), 1))",
                         "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
+                        "2 if gpu.capability > 0 else 1",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                     ),

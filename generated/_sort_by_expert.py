@@ -122,7 +122,7 @@ def sort_by_expert_counting(
     pid = tl.program_id(0).to(INT)
     pid_edge = pid // p_tile_tiles
     edge = pid_edge * BLOCK_EDGE + tl.arange(0, BLOCK_EDGE).to(INT)[:, None, None]
-    edge_mask = edge < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0) + 2
+    edge_mask = edge < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 2
     pid_p_tile = pid % p_tile_tiles
     p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None]
     p_tile_mask = (p_tile < kl.multiple_of(tl.cdiv(P, 512), ALIGN)) | EVEN_P_TILE
@@ -141,7 +141,7 @@ def sort_by_expert_counting(
     ids_mask = p_tile_mask & p_in_tile_mask & (ids_index < P)
     ids = kl.widen(tl.load(ids_ptr + ids_index * ids_stride_0, ids_mask, other=0), INT)
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
-    edge_test = edge > tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
+    edge_test = edge > tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
     mask = (-tl.cast(expert, tl.int64) > -tl.minimum(0, E) - edge) | edge_test
     mask = p_in_tile_mask & (ids_index < P) & mask
     total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
@@ -151,107 +151,93 @@ def sort_by_expert_counting(
 
 @triton.jit
 def sort_by_expert_counting_2(
-    ahead_ptr, bucket_starts_ptr,
-    ahead_stride_0, ahead_stride_1, bucket_starts_stride_0, bucket_starts_stride_1,
-    p_tile_tiles, P,
-    INT: tl.constexpr, BLOCK_BUCKET: tl.constexpr, E: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_P_TILE: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P_TILES: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_P_TILES: tl.constexpr,
+    ahead_ptr, bucket_shifts_ptr, greater_ptr,
+    ahead_stride_0, ahead_stride_1, bucket_shifts_stride_0, bucket_shifts_stride_1, greater_stride_0,
+    P,
+    INT: tl.constexpr, BLOCK_BUCKET: tl.constexpr, E: tl.constexpr, BLOCK_P_TILES: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_P_TILES: tl.constexpr, FULL_P_TILES: tl.constexpr, USED_P_TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Programs count the keys of each value, and then place them. Writes bucket_starts."""
-    pid = tl.program_id(0).to(INT)
-    pid_bucket = pid // p_tile_tiles
-    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[:, None, None]
-    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
-    pid_p_tile = pid % p_tile_tiles
-    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None]
-    p_tile_mask = (p_tile < kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN)) | EVEN_P_TILE
+    """Programs count the keys of each value, and then place them. Writes bucket_shifts, greater."""
+    pid_bucket = tl.program_id(0).to(INT)
+    bucket = pid_bucket * BLOCK_BUCKET + tl.arange(0, BLOCK_BUCKET).to(INT)[:, None]
+    bucket_mask = bucket < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    p_tiles = tl.arange(0, BLOCK_P_TILES).to(INT)[None, :]
+    p_tiles_mask = (p_tiles < kl.multiple_of(tl.cdiv(P, 512), ALIGN)) | EVEN_P_TILES
+    p_tiles_mask = (p_tiles_mask | (p_tiles < FULL_P_TILES)) & (p_tiles < USED_P_TILES)
     kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((BLOCK_BUCKET, BLOCK_P_TILE, BLOCK_P_TILES), INT)
-    for p_tiles_start in tl.range(
-        0, kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN), BLOCK_P_TILES, num_stages=STAGES
-    ):
-        p_tiles = p_tiles_start + tl.arange(0, BLOCK_P_TILES).to(INT)[None, None, :]
-        p_tiles_mask = p_tiles < kl.multiple_of(kl.multiple_of(tl.cdiv(P, 512), ALIGN), ALIGN)
-        p_tiles_mask |= EVEN_P_TILES
-        ahead_offset = p_tiles * ahead_stride_1
-        ahead_next_ptrs = ahead_ptr + kl.multiple_of((bucket + 1) * ahead_stride_0, ALIGN) + ahead_offset
-        ahead_next = tl.load(ahead_next_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
-        ahead_ptrs = ahead_ptr + kl.multiple_of(bucket * ahead_stride_0, ALIGN) + ahead_offset
-        ahead = tl.load(ahead_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
-        total_acc_plus_ahead_next = total_acc + tl.cast(tl.where(p_tiles < p_tile, ahead_next, ahead), INT)
-        total_acc = tl.where(p_tiles_mask, total_acc_plus_ahead_next, total_acc)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    bucket_starts_ptrs = (
-        bucket_starts_ptr + kl.multiple_of(bucket * bucket_starts_stride_0, ALIGN) + p_tile * bucket_starts_stride_1
+    ahead_offset = p_tiles * ahead_stride_1
+    ahead_ptrs = ahead_ptr + kl.multiple_of(bucket * ahead_stride_0, ALIGN) + ahead_offset
+    ahead = tl.load(ahead_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
+    ahead_next_ptrs = ahead_ptr + kl.multiple_of((bucket + 1) * ahead_stride_0, ALIGN) + ahead_offset
+    ahead_next = tl.load(ahead_next_ptrs, bucket_mask & p_tiles_mask, other=0).to(INT)
+    ahead_2 = tl.load(ahead_ptr + ahead_offset, p_tiles_mask, other=0).to(INT)
+    total = tl.sum(tl.where(p_tiles_mask, tl.cast(ahead, INT), 0), 1, keep_dims=True)
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket * bucket_shifts_stride_0, ALIGN) + p_tiles * bucket_shifts_stride_1
     )
-    tl.store(bucket_starts_ptrs, total.to(INT), bucket_mask & p_tile_mask)
+    bucket_shifts_out = (total + kl.sum_before(ahead_next - ahead, p_tiles) - (ahead - ahead_2)).to(INT)
+    tl.store(bucket_shifts_ptrs, bucket_shifts_out, bucket_mask & p_tiles_mask)
+    tl.store(greater_ptr + bucket * greater_stride_0, total.to(INT), bucket_mask)
 
 
 @triton.jit
 def sort_by_expert_counting_3(
-    ids_ptr, bucket_starts_ptr, order_ptr,
-    ids_stride_0, bucket_starts_stride_0, bucket_starts_stride_1, order_stride_0,
-    p_tile_tiles, P,
-    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_P_TILE: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr, FULL_IN_PIECE: tl.constexpr,
-    USED_IN_PIECE: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr,
-    FULL_P_IN_TILE: tl.constexpr, USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, IN_PIECE_SECTORS: tl.constexpr,
-    P_IN_TILE_SECTORS: tl.constexpr, E: tl.constexpr,
+    ids_ptr, bucket_shifts_ptr, order_ptr,
+    ids_stride_0, bucket_shifts_stride_0, bucket_shifts_stride_1, order_stride_0,
+    P,
+    INT: tl.constexpr, BLOCK_P_TILE: tl.constexpr, ALIGN: tl.constexpr, EVEN_P_TILE: tl.constexpr,
+    BLOCK_RANK_IN_TILE: tl.constexpr, EVEN_RANK_IN_TILE: tl.constexpr, FULL_RANK_IN_TILE: tl.constexpr,
+    USED_RANK_IN_TILE: tl.constexpr, BLOCK_P_IN_TILE: tl.constexpr, EVEN_P_IN_TILE: tl.constexpr,
+    FULL_P_IN_TILE: tl.constexpr, USED_P_IN_TILE: tl.constexpr, OVERLAP: tl.constexpr, P_IN_TILE_SECTORS: tl.constexpr,
+    E: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
     """Programs count the keys of each value, and then place them. Writes order."""
-    pid = tl.program_id(0).to(INT)
-    pid_piece = pid // p_tile_tiles
-    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None, None]
-    piece_mask = piece < 32
-    pid_p_tile = pid % p_tile_tiles
-    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[None, :, None, None]
+    pid_p_tile = tl.program_id(0).to(INT)
+    p_tile = pid_p_tile * BLOCK_P_TILE + tl.arange(0, BLOCK_P_TILE).to(INT)[:, None]
     p_tile_mask = (p_tile < kl.multiple_of(tl.cdiv(P, 512), ALIGN)) | EVEN_P_TILE
-    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, None, :, None]
-    in_piece_mask = (in_piece < 16) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
-    in_piece_mask &= in_piece < USED_IN_PIECE
-    p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[None, None, None, :]
+    rank_in_tile = tl.arange(0, BLOCK_RANK_IN_TILE).to(INT)[None, :]
+    rank_in_tile_mask = (rank_in_tile < 512) | EVEN_RANK_IN_TILE | (rank_in_tile < FULL_RANK_IN_TILE)
+    rank_in_tile_mask &= rank_in_tile < USED_RANK_IN_TILE
+    p_in_tile = tl.arange(0, BLOCK_P_IN_TILE).to(INT)[None, :]
     p_in_tile_mask = (p_in_tile < 512) | EVEN_P_IN_TILE | (p_in_tile < FULL_P_IN_TILE)
     p_in_tile_mask &= p_in_tile < USED_P_IN_TILE
     if OVERLAP == "prefetch":
-        in_piece_sector = tl.arange(0, IN_PIECE_SECTORS).to(INT)[None, None, :, None] * 16
-        ids_index = p_tile * 512 + (piece * 16 + in_piece_sector)
-        ids_mask = piece_mask & p_tile_mask & (in_piece_sector < 16) & (ids_index < P)
-        kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask)
-        p_in_tile_sector = tl.arange(0, P_IN_TILE_SECTORS).to(INT)[None, None, None, :] * 16
+        p_in_tile_sector = tl.arange(0, P_IN_TILE_SECTORS).to(INT)[None, :] * 16
         ids_index = p_tile * 512 + p_in_tile_sector
         ids_mask = p_tile_mask & (p_in_tile_sector < 512) & (ids_index < P)
-        kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask & (pid_piece == 0))
+        kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask)
     kl.pdl_wait(OVERLAP)
-    piece_plus_in_piece = piece * 16 + in_piece
-    ids_index = p_tile * 512 + piece_plus_in_piece
+    ids_index = p_tile * 512 + p_in_tile
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
-    mask_2 = piece_mask & p_tile_mask & in_piece_mask & (ids_index < P)
-    ids_mask = mask_2
+    ids_mask = p_tile_mask & p_in_tile_mask & (ids_index < P)
     ids = kl.widen(tl.load(ids_ptr + ids_index * ids_stride_0, ids_mask, other=0), INT)
-    ids_index_2 = p_tile * 512 + p_in_tile
-    ids_mask = p_tile_mask & p_in_tile_mask & (ids_index_2 < P)
-    ids_2 = kl.widen(tl.load(ids_ptr + ids_index_2 * ids_stride_0, ids_mask, other=0), INT)
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
-    expert_neg = -tl.cast(expert, tl.int64)
-    bucket_starts_index = -tl.minimum(0, E) - expert_neg
-    bucket_starts_ptrs = (
-        bucket_starts_ptr + kl.multiple_of(bucket_starts_index * bucket_starts_stride_0, ALIGN)
-        + p_tile * bucket_starts_stride_1
+    keys = -tl.cast(expert, tl.int64)
+    mask = keys > -tl.minimum(0, E) - tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0)
+    mask = p_in_tile_mask & (ids_index < P) & (keys <= -tl.minimum(0, E)) & mask
+    keys = keys - -tl.minimum(0, E) + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1
+    keys = tl.cast(keys.to(INT).to(INT) * 512 + (511 - p_in_tile), INT)
+    keys = tl.where(mask, keys, kl.lowest(INT))
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_P_TILE, BEST), 1)
+    selected_if_all_ranks = None if ALL_RANKS else rank_in_tile
+    if RANKS > 0:
+        selected = kl.extract(keys, None, rank_in_tile, 1, RANKS)
+    else:
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_P_TILE, BLOCK_RANK_IN_TILE))
+    bucket_shifts_index = kl.floor_div(selected, 512)
+    bucket_shifts_index = tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) - 1 - bucket_shifts_index
+    bucket_shifts_ptrs = (
+        bucket_shifts_ptr + kl.multiple_of(bucket_shifts_index * bucket_shifts_stride_0, ALIGN)
+        + p_tile * bucket_shifts_stride_1
     )
-    bucket_starts_mask = piece_mask & p_tile_mask & in_piece_mask & (bucket_starts_index >= 0)
-    bucket_starts_index_test = bucket_starts_index < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
-    bucket_starts = tl.load(bucket_starts_ptrs, bucket_starts_mask & bucket_starts_index_test, other=0).to(INT)
-    mask = p_in_tile_mask & (ids_index_2 < P) & (p_in_tile < piece_plus_in_piece)
-    expert = kl.narrow(tl.where((0 <= ids_2) & (ids_2 < E), ids_2, E), tl.int32).to(INT)
-    mask &= -tl.cast(expert, tl.int64) == expert_neg
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 3, keep_dims=True)
-    order_index = bucket_starts + total
-    order_ptrs = order_ptr + order_index * order_stride_0
-    order_mask = expert_neg > -tl.minimum(0, E) - tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0)
-    order_mask = mask_2 & (expert_neg <= -tl.minimum(0, E)) & order_mask & (order_index >= 0)
-    tl.store(order_ptrs, ids_index.to(INT), order_mask & (order_index < P))
+    bucket_shifts_mask = bucket_shifts_index < tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1
+    bucket_shifts_mask = p_tile_mask & rank_in_tile_mask & (bucket_shifts_index >= 0) & bucket_shifts_mask
+    bucket_shifts = tl.load(bucket_shifts_ptrs, bucket_shifts_mask, other=0).to(INT)
+    order_index = bucket_shifts + rank_in_tile
+    order_out = (p_tile * 512 + (511 - kl.floor_mod(selected, 512))).to(INT)
+    order_mask = p_tile_mask & rank_in_tile_mask & (selected >= 0) & (order_index >= 0)
+    tl.store(order_ptr + order_index * order_stride_0, order_out, order_mask & (order_index < P))
 
 
 @triton.jit
@@ -275,12 +261,12 @@ def sort_by_expert_counting_merge(
     ids_2 = kl.widen(tl.load(ids_ptrs, p_in_tile_mask & (ids_index < P), other=0), INT)
     ahead = tl.load(ahead_ptr + p_tile * ahead_stride_1).to(INT)
     ahead_next_ptrs = (
-        ahead_ptr + (tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0) + 1) * ahead_stride_0
+        ahead_ptr + (tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) + 1) * ahead_stride_0
         + p_tile * ahead_stride_1
     )
     ahead_next = tl.load(ahead_next_ptrs).to(INT)
     ahead_ptrs = (
-        ahead_ptr + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E + 1 - 1, E) + 1, 0) * ahead_stride_0
+        ahead_ptr + tl.maximum(-tl.minimum(0, E) - -tl.maximum(E - 1, E) + 1, 0) * ahead_stride_0
         + p_tile * ahead_stride_1
     )
     ahead_2 = tl.load(ahead_ptrs).to(INT)
@@ -300,48 +286,9 @@ def sort_by_expert_counting_merge(
         mask = (expert_neg > expert_neg_2) | (expert_neg == expert_neg_2) & (p_other < ids_index)
         total_acc = tl.where(p_other_mask & (p_other < P) & mask, total_acc + tl.cast(1, INT), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    order_mask = (expert_neg_2 < -tl.maximum(E + 1 - 1, E)) | (expert_neg_2 > -tl.minimum(0, E))
+    order_mask = (expert_neg_2 < -tl.maximum(E - 1, E)) | (expert_neg_2 > -tl.minimum(0, E))
     order_mask = p_in_tile_mask & (ids_index < P) & order_mask & (total >= 0) & (total < P)
     tl.store(order_ptr + total * order_stride_0, ids_index.to(INT), order_mask)
-
-
-@triton.jit(do_not_specialize=["split_p"])
-def sort_by_expert_counting_partials(
-    ids_ptr, partial_sum_ptr,
-    ids_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    p_part_tiles, P, split_p,
-    INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_P: tl.constexpr, P_SECTORS: tl.constexpr, ALIGN: tl.constexpr, ONE_P_TILE: tl.constexpr, STAGES: tl.constexpr,
-    EVEN_P: tl.constexpr,
-):
-    """Programs count the keys of each value, and then place them. Writes partial_sum."""
-    pid = tl.program_id(0).to(INT)
-    pid_e = pid // p_part_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
-    e_mask = (e < E + 1) | EVEN_E
-    p_part = pid % p_part_tiles
-    if OVERLAP == "prefetch":
-        p_sector = p_part * BLOCK_P + tl.arange(0, P_SECTORS).to(INT)[None, :] * 16
-        ids_mask = p_sector < kl.multiple_of(P, ALIGN)
-        kl.prefetch(ids_ptr + p_sector * ids_stride_0, ids_mask & (pid_e == 0))
-    kl.pdl_wait(OVERLAP)
-    p_first = p_part * BLOCK_P
-    p_end = p_first + BLOCK_P if ONE_P_TILE else kl.multiple_of(P, ALIGN)
-    p_step = BLOCK_P if ONE_P_TILE else split_p * BLOCK_P
-    total_acc = tl.zeros((BLOCK_E, BLOCK_P), INT)
-    for p_start in tl.range(p_first, p_end, p_step, num_stages=STAGES):
-        p = p_start + tl.arange(0, BLOCK_P).to(INT)[None, :]
-        p_mask = (p < kl.multiple_of(P, ALIGN)) | EVEN_P
-
-        # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
-        ids = kl.widen(tl.load(ids_ptr + p * ids_stride_0, p_mask, other=0), INT)
-        expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
-
-        # starts[e] = sum(p < P: expert[p] < e)
-        total_acc = tl.where(p_mask, total_acc + tl.cast((expert < e).to(INT), INT), total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(p_part * partial_sum_stride_0, ALIGN) + e * partial_sum_stride_1
-    tl.store(partial_sum_ptrs, total.to(INT), e_mask)
 
 
 @triton.jit
@@ -369,27 +316,23 @@ def sort_by_expert_counting_4(
     tl.store(rows_ptr + r * rows_stride_0, row.to(tl.int32), r_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["split_p"])
-def sort_by_expert_counting_merge_2(
-    starts_ptr, partial_sum_ptr,
-    starts_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    split_p,
-    INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_P_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+@triton.jit
+def sort_by_expert_counting_5(
+    starts_ptr, greater_ptr,
+    starts_stride_0, greater_stride_0,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
-    """Merges the partial results. Writes starts."""
+    """Programs count the keys of each value, and then place them. Writes starts."""
     pid_e = tl.program_id(0).to(INT)
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)
     e_mask = (e < E + 1) | EVEN_E
-    p_parts = tl.arange(0, BLOCK_P_PARTS).to(INT)[:, None]
-    p_parts_mask = p_parts < split_p
     kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + p_parts * partial_sum_stride_0 + e * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, p_parts_mask & e_mask, other=0).to(INT)
 
     # starts[e] = sum(p < P: expert[p] < e)
-    total = tl.sum(tl.where(p_parts_mask, tl.cast(partial_sum, INT), 0), 0, keep_dims=True)
-    tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask)
+    greater_ptrs = greater_ptr + (-tl.minimum(0, E) + e) * greater_stride_0
+    greater = tl.load(greater_ptrs, e_mask, other=0).to(INT)
+    tl.store(starts_ptr + e * starts_stride_0, greater.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit
@@ -397,45 +340,43 @@ def sort_by_expert_merged(
     ids_ptr, runs_ptr,
     ids_stride_0, runs_stride_0,
     P,
-    INT: tl.constexpr, BLOCK_P_RUN: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr,
-    FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr, BLOCK_P_IN_RUN: tl.constexpr,
-    EVEN_P_IN_RUN: tl.constexpr, FULL_P_IN_RUN: tl.constexpr, USED_P_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr,
-    P_IN_RUN_SECTORS: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+    INT: tl.constexpr, BLOCK_RUN: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr,
+    FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr, BLOCK_IN_RUN: tl.constexpr,
+    EVEN_IN_RUN: tl.constexpr, FULL_IN_RUN: tl.constexpr, USED_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr,
+    IN_RUN_SECTORS: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes runs."""
-    pid_p_run = tl.program_id(0).to(INT)
-    p_run = pid_p_run * BLOCK_P_RUN + tl.arange(0, BLOCK_P_RUN).to(INT)[:, None]
-    p_run_mask = p_run < tl.cdiv(P, 1024)
+    pid_run = tl.program_id(0).to(INT)
+    run = pid_run * BLOCK_RUN + tl.arange(0, BLOCK_RUN).to(INT)[:, None]
+    run_mask = run < tl.cdiv(P, 512)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, :]
-    rank_in_run_mask = (rank_in_run < 1024) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 512) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
     rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
-    p_in_run = tl.arange(0, BLOCK_P_IN_RUN).to(INT)[None, :]
-    p_in_run_mask = (p_in_run < 1024) | EVEN_P_IN_RUN | (p_in_run < FULL_P_IN_RUN)
-    p_in_run_mask &= p_in_run < USED_P_IN_RUN
+    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, :]
+    in_run_mask = ((in_run < 512) | EVEN_IN_RUN | (in_run < FULL_IN_RUN)) & (in_run < USED_IN_RUN)
     if OVERLAP == "prefetch":
-        p_in_run_sector = tl.arange(0, P_IN_RUN_SECTORS).to(INT)[None, :] * 16
-        ids_index = p_run * 1024 + p_in_run_sector
-        ids_mask = p_run_mask & (p_in_run_sector < 1024) & (ids_index < P)
+        in_run_sector = tl.arange(0, IN_RUN_SECTORS).to(INT)[None, :] * 16
+        ids_index = run * 512 + in_run_sector
+        ids_mask = run_mask & (in_run_sector < 512) & (ids_index < P)
         kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask)
     kl.pdl_wait(OVERLAP)
-    ids_index = p_run * 1024 + p_in_run
+    ids_index = run * 512 + in_run
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
-    ids_mask = p_run_mask & p_in_run_mask & (ids_index < P)
+    ids_mask = run_mask & in_run_mask & (ids_index < P)
     ids = kl.widen(tl.load(ids_ptr + ids_index * ids_stride_0, ids_mask, other=0), INT)
-    mask = p_in_run_mask & (ids_index < P)
+    mask = in_run_mask & (ids_index < P)
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
     keys = tl.cast(-tl.cast(expert, tl.int64), tl.int64) << 31
     keys = tl.where(mask, tl.cast(keys | 2147483647 - ids_index, tl.int64), kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_P_RUN, BEST), 1)
+    keys_best_of = kl.best_of(keys, 1, (BLOCK_RUN, BEST), 1)
     selected_if_all_ranks = None if ALL_RANKS else rank_in_run
     if RANKS > 0:
         selected = kl.extract(keys, None, rank_in_run, 1, RANKS)
     else:
-        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_P_RUN, BLOCK_RANK_IN_RUN))
-    p_run_plus_rank_in_run = p_run * 1024 + rank_in_run
-    runs_mask = p_run_mask & rank_in_run_mask & (p_run_plus_rank_in_run < P)
-    tl.store(runs_ptr + p_run_plus_rank_in_run * runs_stride_0, selected.to(tl.int64), runs_mask)
+        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_RUN, BLOCK_RANK_IN_RUN))
+    runs_ptrs = runs_ptr + (run * 512 + rank_in_run) * runs_stride_0
+    tl.store(runs_ptrs, selected.to(tl.int64), run_mask & rank_in_run_mask)
 
 
 @triton.jit
@@ -443,32 +384,37 @@ def sort_by_expert_merged_2(
     runs_ptr, merged_ptr,
     runs_stride_0, merged_stride_0,
     P, run_bits,
-    INT: tl.constexpr, BLOCK_SORTED: tl.constexpr, ALIGN: tl.constexpr, EVEN_SORTED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, BLOCK_IN_PIECE: tl.constexpr, EVEN_IN_PIECE: tl.constexpr,
+    FULL_IN_PIECE: tl.constexpr, USED_IN_PIECE: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes merged."""
-    pid_sorted = tl.program_id(0).to(INT)
-    sorted = pid_sorted * BLOCK_SORTED + tl.arange(0, BLOCK_SORTED).to(INT)
-    sorted_mask = (sorted < kl.multiple_of(P, ALIGN)) | EVEN_SORTED
+    pid_piece = tl.program_id(0).to(INT)
+    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None]
+    piece_mask = piece < tl.cdiv(P, 512)
+    in_piece = tl.arange(0, BLOCK_IN_PIECE).to(INT)[None, :]
+    in_piece_mask = (in_piece < 512) | EVEN_IN_PIECE | (in_piece < FULL_IN_PIECE)
+    in_piece_mask &= in_piece < USED_IN_PIECE
     kl.pdl_wait(OVERLAP)
-    runs_ptrs = runs_ptr + sorted * runs_stride_0
-    runs = tl.load(runs_ptrs, sorted_mask, other=0)
-    place = kl.merged_place(runs, runs_ptrs, sorted_mask, sorted, 0, kl.multiple_of(P, ALIGN), run_bits)
-    runs = tl.load(runs_ptrs, sorted_mask, other=0.0)
-    merged_mask = sorted_mask & (place >= 0) & (place < kl.multiple_of(P, ALIGN))
-    tl.store(merged_ptr + place * merged_stride_0, runs, merged_mask)
+    piece_term = (piece * 512 | 1 << run_bits) & -(1 << run_bits)
+    merged = kl.merged_key(
+        runs_ptr, piece * 512, in_piece, piece_term, tl.cast(1 << run_bits, INT), tl.cast(0, INT).to(INT).to(INT),
+        tl.cast(P, INT).to(INT).to(INT)
+    )
+    piece_plus_in_piece = piece * 512 + in_piece
+    merged_mask = piece_mask & in_piece_mask & (piece_plus_in_piece < P)
+    tl.store(merged_ptr + piece_plus_in_piece * merged_stride_0, merged.to(tl.int64), merged_mask)
 
 
 @triton.jit(do_not_specialize=["split_p"])
 def sort_by_expert_merged_partials(
-    ids_ptr, partial_sum_2_ptr,
-    ids_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    ids_ptr, partial_sum_ptr,
+    ids_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     p_part_tiles, P, split_p,
     INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_P: tl.constexpr, P_SECTORS: tl.constexpr, ALIGN: tl.constexpr, ONE_P_TILE: tl.constexpr, STAGES: tl.constexpr,
     EVEN_P: tl.constexpr,
 ):
-    """Programs sort runs of each row, which are then merged. Writes partial_sum_2."""
+    """Programs sort runs of each row, which are then merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_e = pid // p_part_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
@@ -494,10 +440,8 @@ def sort_by_expert_merged_partials(
         # starts[e] = sum(p < P: expert[p] < e)
         total_acc = tl.where(p_mask, total_acc + tl.cast((expert < e).to(INT), INT), total_acc)
     total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_2_ptrs = (
-        partial_sum_2_ptr + kl.multiple_of(p_part * partial_sum_2_stride_0, ALIGN) + e * partial_sum_2_stride_1
-    )
-    tl.store(partial_sum_2_ptrs, total.to(INT), e_mask)
+    partial_sum_ptrs = partial_sum_ptr + kl.multiple_of(p_part * partial_sum_stride_0, ALIGN) + e * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total.to(INT), e_mask)
 
 
 @triton.jit
@@ -531,8 +475,8 @@ def sort_by_expert_merged_3(
 
 @triton.jit(do_not_specialize=["split_p"])
 def sort_by_expert_merged_merge(
-    starts_ptr, partial_sum_2_ptr,
-    starts_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    starts_ptr, partial_sum_ptr,
+    starts_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     split_p,
     INT: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_P_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -544,11 +488,11 @@ def sort_by_expert_merged_merge(
     p_parts = tl.arange(0, BLOCK_P_PARTS).to(INT)[:, None]
     p_parts_mask = p_parts < split_p
     kl.pdl_wait(OVERLAP)
-    partial_sum_2_ptrs = partial_sum_2_ptr + p_parts * partial_sum_2_stride_0 + e * partial_sum_2_stride_1
-    partial_sum_2 = tl.load(partial_sum_2_ptrs, p_parts_mask & e_mask, other=0).to(INT)
+    partial_sum_ptrs = partial_sum_ptr + p_parts * partial_sum_stride_0 + e * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, p_parts_mask & e_mask, other=0).to(INT)
 
     # starts[e] = sum(p < P: expert[p] < e)
-    total = tl.sum(tl.where(p_parts_mask, tl.cast(partial_sum_2, INT), 0), 0, keep_dims=True)
+    total = tl.sum(tl.where(p_parts_mask, tl.cast(partial_sum, INT), 0), 0, keep_dims=True)
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask)
 
 
@@ -637,4 +581,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="416217bece7f")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="414a5580cc15")

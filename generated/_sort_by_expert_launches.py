@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="416217bece7f",
+    digest="414a5580cc15",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -47,6 +47,10 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
+                        (
+                            "fit(16, launch.elements // 64) if launch.elements >= 1024"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
                     ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -444,11 +448,13 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="counting",
-            digest="1fe5ff1183d1",
+            digest="9cce3396d4f5",
             applies=(
-                "max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) <= 2048 and -max(E + 1 - 1, E) > -1073741824"
-                " and -min(0, E) < 1073741824 and P + (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
-                " + max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(P, 512) <= 16 * max(P + P + P + E + 1, 262144)"
+                "max(-min(0, E) - -max(E - 1, E) + 1, 0) <= 2048 and -max(E - 1, E) > -1073741824"
+                " and -min(0, E) < 1073741824 and P <= 4194304"
+                " and P + max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                " * cdiv(P, 512) + (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1) * cdiv(P, 512) <= 16 *"
+                " max(P + P + P + E + 1, 262144)"
             ),
             preferred="P > 1024",
             knobs=(
@@ -456,46 +462,43 @@ DESCRIPTION = runtime.Description(
                     "tile.p_tile",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(P, 512), min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
+                        "fit(cdiv(P, 512), min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) *"
                         " cdiv(P, 512) * 512 // (2 * gpu.sms))) //"
-                        " ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                        " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
+                        " ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                        " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
                     ),
                     alternatives=(
                         (
                             "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
+                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
                             " 256))"
                         ),
                         (
                             "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
-                            " 64))"
+                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)), 64))"
                         ),
                         (
                             "fit(cdiv(P, 512), min(min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)),"
-                            " 64 if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
+                            " max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)), 64"
+                            " if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
                             " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
                             " if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512),"
-                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
-                            " * 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1,"
-                            " 0) + 2) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) *"
-                            " next_power_of_2(512))) * cdiv(cdiv(P, 512),"
-                            " fit(cdiv(P, 512), min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) *"
-                            " next_power_of_2(512)))) else min(gpu.tile,"
-                            " max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
-                            " (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)"
-                            " if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
+                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
+                            " 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))) *"
+                            " cdiv(cdiv(P, 512), fit(cdiv(P, 512),"
+                            " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
+                            " 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)"
+                            " if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512))))"
+                            " else min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
+                            " * 512 // (2 * gpu.sms))) // ((next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) +"
+                            " 2) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 <= 9 else 1) * next_power_of_2(512)))"
                         ),
                     ),
                 ),
@@ -503,101 +506,58 @@ DESCRIPTION = runtime.Description(
                     "tile.edge",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2,"
-                        " min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
-                        " 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)))"
+                        "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
+                        " min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) * 512 //"
+                        " (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)))"
                     ),
                     alternatives=(
                         (
-                            "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2,"
-                            " min(min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) *"
-                            " cdiv(P, 512) * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)), gpu.tile"
-                            " // 2 // (tile.p_tile * next_power_of_2(512))))"
+                            "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2,"
+                            " min(min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
+                            " * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512)), gpu.tile // 2 //"
+                            " (tile.p_tile * next_power_of_2(512))))"
                         ),
                         (
-                            "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, 4 *"
-                            " (min(gpu.tile, max(512, (max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * cdiv(P, 512)"
-                            " * 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.p_tiles",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9 else 2 * gpu.tile // tile.p_tile)",
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9 else 8192 if cdiv(P, 512) > 8192"
-                            " else 2 * gpu.tile // tile.p_tile)"
-                        ),
-                        (
-                            "fit(cdiv(P, 512), 1 if cdiv(P, 512) <= 9"
-                            " else min(2 * gpu.tile // tile.p_tile, 64"
-                            " if 8 * cdiv(P, 512) >= 448 * cdiv(cdiv(P, 512), 64) else 32"
-                            " if 8 * cdiv(P, 512) >= 224 * cdiv(cdiv(P, 512), 32) else 16)"
-                            " if 5 * cdiv(P, 512) < 4 * fit(cdiv(P, 512), 2 * gpu.tile // tile.p_tile) *"
-                            " cdiv(cdiv(P, 512), fit(cdiv(P, 512), 2 * gpu.tile // tile.p_tile))"
-                            " else 2 * gpu.tile // tile.p_tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.bucket",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0),"
-                        " min(2 * gpu.tile // (tile.p_tile * tile.p_tiles),"
-                        " max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) * cdiv(cdiv(P, 512), tile.p_tile) //"
-                        " (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0),"
-                            " min(2 * gpu.tile // (tile.p_tile * tile.p_tiles), gpu.tile // 2 //"
-                            " (tile.p_tile * tile.p_tiles), max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) *"
-                            " cdiv(cdiv(P, 512), tile.p_tile) // (2 * gpu.sms)))"
+                            "fit(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, 4 *"
+                            " (min(gpu.tile, max(512, (max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * cdiv(P, 512) *"
+                            " 512 // (2 * gpu.sms))) // (tile.p_tile * next_power_of_2(512))))"
                         ),
                     ),
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "min(fit(P, min(2 * gpu.tile, 64)), 2048)",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, 2 * gpu.tile // tile.p)",
-                ),
-                runtime.Knob(
-                    "split.p",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "min(fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)), 128)",
-                ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     "fit(P, min(gpu.tile, max(512, P // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E + 1, min(gpu.tile, max(512, (E + 1) // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements // 1024) if gpu.tile // 2 >= launch.elements"
+                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                        ),
+                    ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
+                        "('late' if cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
                         " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
                         " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
                         " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
                         " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
                         " if next_power_of_2(512) >= 128 else next_power_of_2(512)) > 16384 * gpu.sms"
-                        " and cdiv(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
+                        " and cdiv(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
                         " cdiv(cdiv(P, 512), tile.p_tile) * tile.edge * tile.p_tile *"
                         " cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
                         " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
@@ -609,724 +569,716 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part1 + (0.0 + estimate.part4 *"
-                " max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0))) / rate.memory, estimate.part23,"
-                " estimate.part29, (estimate.part30 *"
-                " (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part28 * estimate.part33 + estimate.part22) +"
-                " max(estimate.part30 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34) + fitted.nest_not_overlapped *"
-                " (estimate.part23 + estimate.part29 + estimate.part34)) +"
+                " (estimate.part2 + (0.0 + estimate.part5 *"
+                " max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0))) / rate.memory, estimate.part24,"
+                " estimate.part30, (estimate.part31 *"
+                " (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part29 * estimate.part34 + estimate.part23) +"
+                " max(estimate.part31 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part24 + estimate.part30 + estimate.part35)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part37 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part37 * 4), 1.0), 0.0) +"
+                " estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0)))"
+                " / rate.memory, estimate.part60, estimate.part68,"
+                " (estimate.part69 * (estimate.part33 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36 * gpu.warp_size, estimate.part52))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part67 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
+                " max(estimate.part69 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part60 + estimate.part68 + estimate.part70)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part2 + estimate.part72 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * 4), 1.0), 0.0))) /"
+                " rate.memory, estimate.part88, estimate.part97,"
+                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part81)) * estimate.part95)) * fitted.nest_shuffle_latency +"
+                " estimate.part96 * max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part87) + max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part100) + fitted.nest_not_overlapped *"
+                " (estimate.part88 + estimate.part97 + estimate.part100)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part102 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part102, 1.0), 0.0) +"
+                " (0.0 + estimate.part103 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part103, 1.0), 0.0))) / rate.memory, estimate.part108, estimate.part111,"
+                " (estimate.part112 * (estimate.part113 + estimate.part110 *"
+                " max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) + estimate.part107) +"
+                " max(estimate.part112 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part100) + fitted.nest_not_overlapped *"
+                " (estimate.part108 + estimate.part111 + estimate.part100)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part35 * max(1.0 - estimate.part5 / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + estimate.part36 * max(1.0 - estimate.part5 / max(estimate.part36, 1.0), 0.0))) / rate.memory,"
-                " estimate.part57, estimate.part62,"
-                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part61 * estimate.part33 + estimate.part56) +"
-                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part65) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part62 + estimate.part65)) +"
-                " ((fitted.nest_launch + fitted.select_pair_cycles) / rate.clock + 1.0 *"
-                " (float(cdiv(P, 512) * 512) * fitted.select_pair_key) / float(gpu.sms) / rate.clock) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part66)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part67 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part67, 1.0), 0.0) +"
-                " (0.0 + estimate.part68 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part68, 1.0),"
-                " 0.0))) / rate.memory, estimate.part74, estimate.part77,"
-                " (estimate.part78 * (estimate.part79 + estimate.part76 *"
-                " max(float(estimate.part66) / 4.0, fitted.nest_instruction_latency) + estimate.part73) +"
-                " max(estimate.part78 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part80) + fitted.nest_not_overlapped *"
-                " (estimate.part74 + estimate.part77 + estimate.part80)) +"
+                " (0.0 + float(P * 4) * max(1.0 - estimate.part6 / max(float(P * 4), 1.0), 0.0) +"
+                " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part114 * estimate.part121 /"
+                " rate.clock, estimate.part125, (estimate.part126 *"
+                " (estimate.part113 + estimate.part124 * estimate.part34 + estimate.part121) +"
+                " max(estimate.part126 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part127) + fitted.nest_not_overlapped *"
+                " (estimate.part114 * estimate.part121 / rate.clock + estimate.part125 + estimate.part127)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part5 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part81 * max(1.0 - estimate.part5 / max(estimate.part81, 1.0), 0.0))) / rate.memory,"
-                " estimate.part96, estimate.part101,"
-                " (estimate.part102 * (estimate.part103 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part93)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part100 * estimate.part33 + estimate.part95) +"
-                " max(estimate.part102 * estimate.part103 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part104) + fitted.nest_not_overlapped *"
-                " (estimate.part96 + estimate.part101 + estimate.part104)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * 4) * max(1.0 - estimate.part5 / max(float(P * 4), 1.0), 0.0) +"
-                " (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part105 * estimate.part112 /"
-                " rate.clock, estimate.part116, (estimate.part117 *"
-                " (estimate.part79 + estimate.part115 * estimate.part33 + estimate.part112) +"
-                " max(estimate.part117 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part118) + fitted.nest_not_overlapped *"
-                " (estimate.part105 * estimate.part112 / rate.clock + estimate.part116 + estimate.part118)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part120)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part121 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part121, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part133, estimate.part137,"
-                " (estimate.part138 * (estimate.part32 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part136 * max(float(estimate.part120) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part132) + max(estimate.part138 * estimate.part32 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part139) + fitted.nest_not_overlapped *"
-                " (estimate.part133 + estimate.part137 + estimate.part139))"
+                " (0.0 + estimate.part128 * max(1.0 - estimate.part6 / max(estimate.part128, 1.0), 0.0) +"
+                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part138, estimate.part141,"
+                " (estimate.part142 * (estimate.part113 + estimate.part140 * estimate.part34 + estimate.part137) +"
+                " max(estimate.part142 * estimate.part33 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part143) + fitted.nest_not_overlapped *"
+                " (estimate.part138 + estimate.part141 + estimate.part143))"
             ),
             terms=(
                 ("stride1.order", "1 if P > 1 else 0"),
-                ("stride2.ahead", "cdiv(P, 512) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2 > 1 else 0"),
+                ("stride1.greater", "1 if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0"),
+                ("stride2.ahead", "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2 > 1 else 0"),
                 ("stride1.ahead", "1 if cdiv(P, 512) > 1 else 0"),
-                ("stride2.bucket_starts", "cdiv(P, 512) if max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) > 1 else 0"),
-                ("stride1.bucket_starts", "1 if cdiv(P, 512) > 1 else 0"),
-                ("stride2.partial_sum", "E + 1 if split.p > 1 else 0"),
-                ("stride1.partial_sum", "1 if E + 1 > 1 else 0"),
+                ("stride2.bucket_shifts", "cdiv(P, 512) if max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1 > 1 else 0"),
+                ("stride1.bucket_shifts", "1 if cdiv(P, 512) > 1 else 0"),
                 ("aligned.order", "True"),
                 ("bytes.order", "4"),
+                ("aligned.greater", "True"),
+                ("bytes.greater", "4"),
                 ("aligned.ahead", "True"),
                 ("bytes.ahead", "4"),
-                ("aligned.bucket_starts", "True"),
-                ("bytes.bucket_starts", "4"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.edge * tile.p_tile * next_power_of_2(512), tile.bucket * tile.p_tile * tile.p_tiles,"
-                        " tile.e * tile.p, tile.r)"
-                    ),
-                ),
+                ("aligned.bucket_shifts", "True"),
+                ("bytes.bucket_shifts", "4"),
+                ("launch.elements", "max(tile.edge * tile.p_tile * next_power_of_2(512), tile.r, tile.e)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(min(cdiv(P, 512) * 512, P) * bytes_of(I))"),
-                ("estimate.part2", "max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)"),
-                ("estimate.part3", "(estimate.part2 + 2) * cdiv(P, 512)"),
-                ("estimate.part4", "float(min(cdiv(P, 512) * (estimate.part2 + 2), estimate.part3) * 4)"),
+                ("estimate.part1", "min(cdiv(P, 512) * 512, P)"),
+                ("estimate.part2", "0.0 + float(estimate.part1 * bytes_of(I))"),
+                ("estimate.part3", "max(-min(0, E) - -max(E - 1, E) + 1, 0)"),
+                ("estimate.part4", "(estimate.part3 + 2) * cdiv(P, 512)"),
+                ("estimate.part5", "float(min(cdiv(P, 512) * (estimate.part3 + 2), estimate.part4) * 4)"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part6", "tiles(estimate.part2 + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)"),
-                ("estimate.part7", "float(max(cdiv(P, 512), 1))"),
-                ("estimate.part8", "estimate.part7 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tile))"),
-                ("estimate.part9", "512.0 * estimate.part8 * float(bytes_of(I))"),
+                ("estimate.part7", "tiles(estimate.part3 + 2, tile.edge) * tiles(cdiv(P, 512), tile.p_tile)"),
+                ("estimate.part8", "float(max(cdiv(P, 512), 1))"),
+                ("estimate.part9", "estimate.part8 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tile))"),
+                ("estimate.part10", "512.0 * estimate.part9 * float(bytes_of(I))"),
                 (
-                    "estimate.part10",
-                    "float(max(estimate.part2 + 2, 1)) / float(cdiv(max(estimate.part2 + 2, 1), tile.edge))",
+                    "estimate.part11",
+                    "float(max(estimate.part3 + 2, 1)) / float(cdiv(max(estimate.part3 + 2, 1), tile.edge))",
                 ),
-                ("estimate.part11", "gcd(16, 512, cdiv(P, 512), stride2.ahead)"),
-                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
+                ("estimate.part12", "gcd(16, 512, cdiv(P, 512), stride2.ahead)"),
+                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
-                        "min(min(estimate.part12 if gcd(16, 512) < 16"
+                        "min(min(estimate.part13 if gcd(16, 512) < 16"
                         " else gcd(16, 512), gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1"
                         " else 1, next_power_of_2(512))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
                         "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
                         " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "max(min(estimate.part13, tile.edge * tile.p_tile * next_power_of_2(512) //"
+                        "max(min(estimate.part14, tile.edge * tile.p_tile * next_power_of_2(512) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part15))"),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(tile.p_tile, min(tile.p_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part15, next_power_of_2(512))))"
-                    ),
-                ),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))"),
                 (
                     "estimate.part18",
-                    "cdiv(cdiv(512, estimate.part14) * estimate.part14, estimate.part16) * estimate.part17",
+                    (
+                        "cdiv(tile.p_tile, min(tile.p_tile,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part16, next_power_of_2(512))))"
+                    ),
                 ),
                 (
                     "estimate.part19",
-                    (
-                        "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part15,"
-                        " tile.p_tile * next_power_of_2(512))))"
-                    ),
+                    "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part17) * estimate.part18",
                 ),
                 (
                     "estimate.part20",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part18, estimate.part17 * estimate.part19))) + 1.0"
+                        "cdiv(tile.edge, min(tile.edge, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+                        " tile.p_tile * next_power_of_2(512))))"
                     ),
                 ),
-                ("estimate.part21", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * estimate.part8 if stride1.ids == 1 else 1.0)"
+                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part14 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part19, estimate.part18 * estimate.part20))) + 1.0"
+                    ),
+                ),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part23",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * estimate.part9 if stride1.ids == 1 else 1.0)"
                         " * float(bytes_of(I)))) * (fitted.nest_l1_hit"
-                        " if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0 * estimate.part8 *"
-                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.ahead == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.ahead) else 1.0)"
-                        " if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20 - min(min(estimate.part20, 255.0), estimate.part21)) *"
+                        " if float(estimate.part1 * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
+                        " * estimate.part9 * estimate.part11 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11 if stride2.ahead == 1"
+                        " else 1.0), estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride2.ahead)"
+                        " else 1.0) if stride1.ahead == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part23", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part22 / rate.clock"),
-                ("estimate.part24", "gcd(16, stride1.ahead, estimate.part2 + 2)"),
-                ("estimate.part25", "gcd(16, stride2.ahead, cdiv(P, 512))"),
+                ("estimate.part24", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part23 / rate.clock"),
+                ("estimate.part25", "gcd(16, stride1.ahead, estimate.part3 + 2)"),
+                ("estimate.part26", "gcd(16, stride2.ahead, cdiv(P, 512))"),
                 (
-                    "estimate.part26",
+                    "estimate.part27",
                     (
-                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+                        "max(min(min(estimate.part13 if estimate.part25 < 16 else estimate.part25, 16, 4)"
                         " if stride2.ahead == 1 else 1, tile.edge),"
-                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " min(min(estimate.part13 if estimate.part26 < 16 else estimate.part26, 16, 4)"
                         " if stride1.ahead == 1 else 1, tile.p_tile))"
                     ),
                 ),
-                ("estimate.part27", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part15))"),
-                (
-                    "estimate.part28",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17 + estimate.part19 * 2 + estimate.part18 *"
-                        " estimate.part19 * 5 + estimate.part18 * 10) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part19, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.p_tile * tile.edge, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part19))) / 1.0) +"
-                        " (0.0 + float(estimate.part17 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part27 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part28", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part16))"),
                 (
                     "estimate.part29",
                     (
-                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part28 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part18 + estimate.part20 * 2 + estimate.part19 *"
+                        " estimate.part20 * 5 + estimate.part19 * 10) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19, estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part20, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.p_tile * tile.edge, config.warps * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18 * estimate.part20))) / 1.0) +"
+                        " (0.0 + float(estimate.part18 * estimate.part20) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part28)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part28 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part20, 255.0), estimate.part21),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part9), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part31", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part32", "0.0 + 1.0 * (1.0 / estimate.part31)"),
-                ("estimate.part33", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part34", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                (
-                    "estimate.part35",
-                    "float(min(estimate.part2 * cdiv(P, 512) + estimate.part2 * cdiv(P, 512), estimate.part3) * 4)",
-                ),
-                ("estimate.part36", "float(estimate.part2 * cdiv(P, 512) * 4)"),
-                ("estimate.part37", "tiles(estimate.part2, tile.bucket) * tiles(cdiv(P, 512), tile.p_tile)"),
-                ("estimate.part38", "float(cdiv(cdiv(P, 512), tile.p_tiles))"),
-                ("estimate.part39", "estimate.part7 / float(cdiv(max(cdiv(P, 512), 1), tile.p_tiles))"),
-                ("estimate.part40", "float(max(estimate.part2, 1)) / float(cdiv(max(estimate.part2, 1), tile.bucket))"),
-                ("estimate.part41", "1.0 * estimate.part39 * estimate.part40 * 4.0"),
-                (
-                    "estimate.part42",
-                    (
-                        "estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part40 if stride2.ahead == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride2.ahead) else 1.0)"
-                        " if stride1.ahead == 1 else 1.0) * 4.0))"
-                    ),
-                ),
-                ("estimate.part43", "gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts)"),
-                (
-                    "estimate.part44",
-                    (
-                        "max(0 if stride1.ahead == 1 and stride1.bucket_starts == 1 and cdiv(P, 512) > 0"
-                        " and cdiv(P, 512) % 2 == 1 else estimate.part43 if estimate.part43 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "estimate.part44 if gcd(16, stride1.ahead, estimate.part2) < 16"
-                        " else gcd(16, stride1.ahead, estimate.part2)"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(min(estimate.part44 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride1.ahead == 1 else 1, tile.p_tiles)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part45, gcd(16, 1), 4) if stride2.ahead == 1 else 1, tile.bucket),"
-                        " estimate.part46)"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(estimate.part47, tile.bucket * tile.p_tile * tile.p_tiles //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "cdiv(tile.p_tile, min(tile.p_tile,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part48, tile.p_tiles)))"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "cdiv(tile.bucket, min(tile.bucket,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part48, tile.p_tile * tile.p_tiles)))"
-                    ),
-                ),
-                ("estimate.part51", "min(config.warps * gpu.warp_size, cdiv(tile.p_tiles, estimate.part48))"),
-                ("estimate.part52", "float(cdiv(tile.p_tiles, estimate.part51) * estimate.part50)"),
-                (
-                    "estimate.part53",
-                    "max(min(min(estimate.part45, 16, 4) if stride2.ahead == 1 else 1, tile.bucket), estimate.part46)",
-                ),
-                ("estimate.part54", "cdiv(tile.p_tiles, estimate.part51) * estimate.part49 * estimate.part50"),
-                (
-                    "estimate.part55",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part49 * estimate.part50)) +"
-                        " (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * estimate.part52 +"
-                        " (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) * estimate.part52 +"
-                        " float(estimate.part54) + fitted.nest_registers * estimate.part52)"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "(0.0 + estimate.part38 * (0.0 + estimate.part42 *"
-                        " (fitted.nest_l1_hit if float(min(estimate.part2 * cdiv(P, 512), estimate.part3) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part42 * fitted.nest_l1_hit / 1.0) +"
-                        " 1.0 * (0.0 + 1.0 * estimate.part8 * estimate.part40 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part40"
-                        " if stride2.bucket_starts == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part40 if estimate.part8 >= float(stride2.bucket_starts) else 1.0)"
-                        " if stride1.bucket_starts == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55 - min(min(estimate.part55, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, 512), tile.p_tiles), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part57", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part56 / rate.clock"),
-                ("estimate.part58", "config.stages if estimate.part48 > 1 else 1"),
-                ("estimate.part59", "gcd(16, stride2.bucket_starts, cdiv(P, 512))"),
-                (
-                    "estimate.part60",
-                    (
-                        "max(min(min(estimate.part44 if gcd(16, stride1.bucket_starts, estimate.part2) < 16"
-                        " else gcd(16, stride1.bucket_starts, estimate.part2), 16, 4)"
-                        " if stride2.bucket_starts == 1 else 1, tile.bucket),"
-                        " min(min(estimate.part44 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.bucket_starts == 1 else 1, tile.p_tile))"
-                    ),
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part38 *"
-                        " (fitted.nest_issue * float(estimate.part54 * 3 + cdiv(tile.p_tiles, estimate.part51) *"
-                        " estimate.part49 + cdiv(tile.p_tiles, estimate.part51) * estimate.part50 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p_tiles, estimate.part51) *"
-                        " estimate.part50, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.p_tiles, estimate.part51) * estimate.part50,"
-                        " estimate.part53)) + (0.0 if min(estimate.part53,"
-                        " cdiv(tile.p_tiles * tile.bucket, config.warps * gpu.warp_size)) == estimate.part48"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part52)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part58 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * float(estimate.part50) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part49 * estimate.part50, estimate.part60))"
-                        " + (0.0 if min(estimate.part60, cdiv(tile.p_tile * tile.bucket, config.warps *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part49 * estimate.part50))) / 1.0) +"
-                        " (0.0 + float(estimate.part49 * estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part48))))"
-                        " + (fitted.nest_across_warps if estimate.part51 >"
-                        " min(gpu.warp_size, cdiv(tile.p_tiles, estimate.part48)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
+                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part29 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part31",
                     (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part55, 255.0), estimate.part21),"
+                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part58 - 1) * (0.0 + estimate.part41 + estimate.part41), 0.0), 1.0)),"
+                        " max(0.0 * (0.0 + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part32", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part33", "0.0 + 1.0 * (1.0 / estimate.part32)"),
+                ("estimate.part34", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part35", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part36", "fit(8, next_power_of_2(cdiv(P, 512)) // gpu.warp_size)"),
+                ("estimate.part37", "(estimate.part3 + 1) * cdiv(P, 512)"),
+                ("estimate.part38", "float(min(estimate.part37 + estimate.part37 + cdiv(P, 512), estimate.part4) * 4)"),
+                ("estimate.part39", "float((estimate.part3 + 1) * 4)"),
+                ("estimate.part40", "cdiv(tiles(estimate.part3 + 1, 1), gpu.sms)"),
+                ("estimate.part41", "float(max(estimate.part3 + 1, 1))"),
+                ("estimate.part42", "1.0 * estimate.part8 * (estimate.part41 / estimate.part41) * 4.0"),
+                (
+                    "estimate.part43",
+                    (
+                        "estimate.part42 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part41 / estimate.part41 if stride2.ahead == 1 else 1.0),"
+                        " estimate.part8 * (estimate.part41 / estimate.part41"
+                        " if estimate.part8 >= float(stride2.ahead) else 1.0) if stride1.ahead == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part44", "gcd(16, stride1.ahead, estimate.part3 + 1)"),
+                ("estimate.part45", "gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts)"),
+                (
+                    "estimate.part46",
+                    (
+                        "max(0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
+                        " and cdiv(P, 512) % 2 == 1 else estimate.part45 if estimate.part45 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part47", "estimate.part46 if estimate.part44 < 16 else estimate.part44"),
+                (
+                    "estimate.part48",
+                    (
+                        "min(min(estimate.part46 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        " if stride1.ahead == 1 else 1, next_power_of_2(cdiv(P, 512)))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    "max(min(min(estimate.part47, 16, 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                        " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                        " else next_power_of_2(cdiv(P, 512))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    "max(min(estimate.part49, next_power_of_2(cdiv(P, 512)) // (estimate.part36 * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part52", "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part51)"),
+                (
+                    "estimate.part53",
+                    (
+                        "cdiv(cdiv(max(cdiv(P, 512), 1), estimate.part50) * estimate.part50,"
+                        " min(estimate.part36 * gpu.warp_size, estimate.part52))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "cdiv(1, min(1, cdiv(estimate.part36 * gpu.warp_size * estimate.part51,"
+                        " next_power_of_2(cdiv(P, 512)))))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    "max(min(min(estimate.part47, gcd(16, 1), 4) if stride2.ahead == 1 else 1, 1), estimate.part48)",
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "min(min(estimate.part46 if gcd(16, cdiv(P, 512)) < 16 else gcd(16, cdiv(P, 512)), 16, 4)"
+                        " if stride1.ahead == 1 else 1, next_power_of_2(cdiv(P, 512)))"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53 * estimate.part54) +"
+                        " (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53 * estimate.part54) +"
+                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part53 * estimate.part54, estimate.part53,"
+                        " estimate.part54))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part43 * 1.0 / 1.0 + estimate.part43 * fitted.nest_l1_hit / 1.0"
+                        " + 1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.ahead == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(min(cdiv(P, 512), estimate.part4) * 4) <="
+                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part42 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part41 / estimate.part41"
+                        " if stride2.bucket_shifts == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part41 / estimate.part41 if estimate.part8 >= float(stride2.bucket_shifts)"
+                        " else 1.0) if stride1.bucket_shifts == 1 else 1.0) * 4.0)) + 1.0 *"
+                        " (estimate.part41 / estimate.part41) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part41 / estimate.part41"
+                        " if stride1.greater == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57 - estimate.part58) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part60", "float(estimate.part40) * estimate.part59 / rate.clock"),
+                ("estimate.part61", "cdiv(next_power_of_2(cdiv(P, 512)), estimate.part36 * gpu.warp_size)"),
+                (
+                    "estimate.part62",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53 * estimate.part54)",
+                ),
+                ("estimate.part63", "gcd(16, stride1.bucket_shifts, estimate.part3 + 1)"),
+                ("estimate.part64", "gcd(16, stride2.bucket_shifts, cdiv(P, 512))"),
+                (
+                    "estimate.part65",
+                    (
+                        "max(min(min(estimate.part46 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride2.bucket_shifts == 1 else 1, 1),"
+                        " min(min(estimate.part46 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride1.bucket_shifts == 1 else 1, next_power_of_2(cdiv(P, 512))))"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "min(min(1 if gcd(16, estimate.part3 + 1) < 16 else gcd(16, estimate.part3 + 1), 16, 4)"
+                        " if stride1.greater == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 + estimate.part53 + estimate.part53 *"
+                        " estimate.part54 * 16) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part53 * estimate.part54, estimate.part49)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, estimate.part61) == estimate.part51 else estimate.part62)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, estimate.part61) == estimate.part51"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part53 * estimate.part54, estimate.part65)) +"
+                        " (0.0 if min(estimate.part65, estimate.part61) == estimate.part51 else estimate.part62)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part66)) +"
+                        " (0.0 if min(estimate.part66, cdiv(1, estimate.part36 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part54))) / 1.0) +"
+                        " (0.0 + float(estimate.part54) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part52))) +"
+                        " (fitted.nest_across_warps if min(estimate.part36 * gpu.warp_size, estimate.part52) >"
+                        " min(gpu.warp_size, estimate.part52) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(estimate.part40 * estimate.part36 * gpu.warp_size) * estimate.part67 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "max(float(estimate.part40) / max(min(min(min(rate.registers / estimate.part58, rate.threads)"
+                        " / float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + 1.0 * estimate.part8 * 4.0), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
+                ("estimate.part70", "float(tiles(estimate.part3 + 1, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "fit(8, next_power_of_2(512) // gpu.warp_size)"),
+                ("estimate.part72", "float(min(cdiv(P, 512) * 512, estimate.part37) * 4)"),
+                ("estimate.part73", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
+                ("estimate.part74", "512.0 * (estimate.part8 / estimate.part8) * float(bytes_of(I))"),
+                ("estimate.part75", "512.0 * (estimate.part8 / estimate.part8) * 4.0"),
+                ("estimate.part76", "gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts)"),
+                ("estimate.part77", "max(estimate.part76 if estimate.part76 < 16 else 1, 1)"),
+                ("estimate.part78", "estimate.part77 if gcd(16, 512) < 16 else gcd(16, 512)"),
                 (
-                    "estimate.part64",
+                    "estimate.part79",
                     (
-                        "0.0 + estimate.part38 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part58 - 1)))) + 1.0 * (0.0 / estimate.part31)"
+                        "min(min(estimate.part78, gcd(16, 512), 16 // bytes_of(I)) if stride1.ids == 1"
+                        " else 1, next_power_of_2(512))"
                     ),
                 ),
-                ("estimate.part65", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part66",
+                    "estimate.part80",
+                    "max(min(estimate.part79, next_power_of_2(512) // (estimate.part71 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part81",
+                    "min(estimate.part71 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))",
+                ),
+                ("estimate.part82", "cdiv(cdiv(512, estimate.part15) * estimate.part15, estimate.part81)"),
+                (
+                    "estimate.part83",
+                    "cdiv(1, min(1, cdiv(estimate.part71 * gpu.warp_size * estimate.part80, next_power_of_2(512))))",
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "min(min(estimate.part77 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride1.bucket_shifts == 1 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part79 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part82 * estimate.part83) +"
+                        " (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part82 * estimate.part83) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part82 * estimate.part83)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part74 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * (estimate.part8 / estimate.part8)"
+                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part75 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 / estimate.part8"
+                        " if stride1.bucket_shifts == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part75 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 if stride1.order == 1 else 1.0) * 4.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part85 - estimate.part86) *"
+                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part88", "float(estimate.part73) * estimate.part87 / rate.clock"),
+                ("estimate.part89", "log2(float(next_power_of_2(512))) + 1.0"),
+                (
+                    "estimate.part90",
+                    (
+                        "(log2(float(next_power_of_2(512))) * estimate.part89 / 2.0 +"
+                        " (estimate.part89 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
+                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
+                    ),
+                ),
+                ("estimate.part91", "cdiv(next_power_of_2(512), estimate.part71 * gpu.warp_size)"),
+                (
+                    "estimate.part92",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part82 * estimate.part83)",
+                ),
+                (
+                    "estimate.part93",
+                    "min(min(estimate.part78, gcd(16, 1), 4) if stride1.order == 1 else 1, next_power_of_2(512))",
+                ),
+                ("estimate.part94", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part80))"),
+                (
+                    "estimate.part95",
+                    "fitted.select_exchange_crossings * estimate.part90 / log2(float(max(next_power_of_2(512), 2)))",
+                ),
+                (
+                    "estimate.part96",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part83 + estimate.part82) +"
+                        " float(estimate.part82 * estimate.part83) *"
+                        " (0.0 + (1.0 + fitted.select_exchange * estimate.part90 * 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 2.0 + 1.0 + 1.0 + 2.0)) + 0.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83, estimate.part79))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part82 * estimate.part83,"
+                        " estimate.part84)) + (0.0 if min(estimate.part84, estimate.part91) == 0"
+                        " else estimate.part92)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part82 * estimate.part83, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, estimate.part91) == estimate.part80 else estimate.part92)) /"
+                        " 1.0) + (0.0 + float(estimate.part82 * estimate.part83) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if estimate.part81 > estimate.part94 else 0.0)) * estimate.part95)"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part97",
+                    (
+                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part96 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    (
+                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part86, rate.threads)"
+                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part74 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part99", "0.0 + 1.0 * (2.0 / estimate.part32)"),
+                ("estimate.part100", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part101",
                     "fit(8, next_power_of_2(512) * fit(P, min(4096 // next_power_of_2(512), config.merge)) // 512)",
                 ),
-                ("estimate.part67", "float(min(cdiv(P, 512) + cdiv(P, 512) + cdiv(P, 512), estimate.part3) * 4)"),
-                ("estimate.part68", "float(min(cdiv(P, 512), P) * 4)"),
-                ("estimate.part69", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
-                ("estimate.part70", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0"),
+                ("estimate.part102", "float(min(cdiv(P, 512) + cdiv(P, 512) + cdiv(P, 512), estimate.part4) * 4)"),
+                ("estimate.part103", "float(min(cdiv(P, 512), P) * 4)"),
+                ("estimate.part104", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * 1.0 / 1.0"),
                 (
-                    "estimate.part71",
+                    "estimate.part105",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
                         " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part72",
-                    "min(min(estimate.part71, 255.0), rate.registers / float(estimate.part66 * gpu.warp_size))",
+                    "estimate.part106",
+                    "min(min(estimate.part105, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part107",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part70 + estimate.part70 + estimate.part70 + 4.0 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part104 + estimate.part104 + estimate.part104 + 4.0 *"
                         " (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part71 - estimate.part72) * float(estimate.part66 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part105 - estimate.part106) * float(estimate.part101 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part74", "float(estimate.part69) * estimate.part73 / rate.clock"),
+                ("estimate.part108", "float(estimate.part73) * estimate.part107 / rate.clock"),
                 (
-                    "estimate.part75",
+                    "estimate.part109",
                     (
                         "(fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, estimate.part66 * gpu.warp_size)) == 0"
+                        " if min(1, cdiv(1, estimate.part101 * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part110",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * 5.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part75 +"
-                        " estimate.part75 + estimate.part75) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * 5.0 + (0.0 + fitted.nest_access * 1.0 / 1.0 + estimate.part109 +"
+                        " estimate.part109 + estimate.part109) + 0.0 + 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part77",
-                    (
-                        "float(estimate.part69 * estimate.part66 * gpu.warp_size) * estimate.part76 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(float(estimate.part69) / max(min(min(min(rate.registers / estimate.part72, rate.threads)"
-                        " / float(estimate.part66 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part79", "estimate.part32 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
-                ("estimate.part80", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part81", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part82", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part83", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part84", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part85", "1.0 * estimate.part84 * float(bytes_of(I))"),
-                ("estimate.part86", "float(max(E + 1, 1))"),
-                ("estimate.part87", "estimate.part86 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part88", "gcd(16, P, E + 1, stride2.partial_sum)"),
-                ("estimate.part89", "max(estimate.part88 if estimate.part88 < 16 else 1, 1)"),
-                (
-                    "estimate.part90",
-                    (
-                        "min(min(estimate.part89 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, tile.p)"
-                    ),
-                ),
-                ("estimate.part91", "max(min(estimate.part90, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part92",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part91, tile.p)))",
-                ),
-                ("estimate.part93", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part91))"),
-                (
-                    "estimate.part94",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part92)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part93)) +"
-                        " float(cdiv(tile.p, estimate.part93) * estimate.part92) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part93)))"
-                    ),
-                ),
-                (
-                    "estimate.part95",
-                    (
-                        "(0.0 + estimate.part83 * (0.0 + estimate.part85 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part84 if stride1.ids == 1 else 1.0) *"
-                        " float(bytes_of(I)))) * (fitted.nest_l1_hit"
-                        " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part87 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part87 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part94 - min(min(estimate.part94, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part96", "float(cdiv(estimate.part82, gpu.sms)) * estimate.part95 / rate.clock"),
-                ("estimate.part97", "config.stages if estimate.part91 > 1 else 1"),
-                ("estimate.part98", "gcd(16, stride2.partial_sum, E + 1)"),
-                (
-                    "estimate.part99",
-                    (
-                        "min(min(estimate.part89 if estimate.part98 < 16 else estimate.part98, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part83 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part93) * 6 + cdiv(tile.p, estimate.part93)"
-                        " * estimate.part92 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part93), estimate.part90)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part97 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part92, estimate.part99)) +"
-                        " (0.0 if min(estimate.part99, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part92))) / 1.0) +"
-                        " (0.0 + float(estimate.part92) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part91)))) +"
-                        " (fitted.nest_across_warps if estimate.part93 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part91)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "float(cdiv(estimate.part82, gpu.sms) * config.warps * gpu.warp_size) * estimate.part100 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part102",
-                    (
-                        "max(float(cdiv(estimate.part82, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part94, 255.0), estimate.part21),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part97 - 1) * (0.0 + estimate.part85), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "0.0 + estimate.part83 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part97 - 1)))) + 1.0 * (0.0 / estimate.part31)"
-                    ),
-                ),
-                ("estimate.part104", "float(estimate.part82) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part105", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part106", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part107",
-                    (
-                        "min(max(0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
-                        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16, 4)"
-                    ),
-                ),
-                ("estimate.part108", "min(estimate.part107 if stride1.order == 1 else 1, tile.r)"),
-                ("estimate.part109", "max(min(estimate.part108, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part110", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part109)))"),
                 (
                     "estimate.part111",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part110) + 0.0 + fitted.nest_registers * float(estimate.part110)) + 1.0"
+                        "float(estimate.part73 * estimate.part101 * gpu.warp_size) * estimate.part110 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
                     "estimate.part112",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part106 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part106 if stride1.order == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part106 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part111 - min(min(estimate.part111, 255.0), estimate.part21)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part106, rate.threads)"
+                        " / float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) / 1.0), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part113", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part110)"),
-                ("estimate.part114", "min(estimate.part107 if stride1.rows == 1 else 1, tile.r)"),
                 (
-                    "estimate.part115",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part110) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part110, estimate.part108)) / 1.0 +"
-                        " (fitted.nest_access * float(estimate.part110) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part113)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part110, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(tile.r, config.warps * gpu.warp_size)) =="
-                        " estimate.part109 else estimate.part113)) / 1.0) + 0.0 + 0.0))"
-                    ),
+                    "estimate.part113",
+                    "estimate.part33 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
                 ),
+                ("estimate.part114", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
+                ("estimate.part115", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
                     "estimate.part116",
                     (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part115 /"
-                        " rate.lanes / rate.clock"
+                        "min(max(0 if stride1.order == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
+                        " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16, 4)"
+                    ),
+                ),
+                ("estimate.part117", "min(estimate.part116 if stride1.order == 1 else 1, tile.r)"),
+                ("estimate.part118", "max(min(estimate.part117, tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part119", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part118)))"),
+                (
+                    "estimate.part120",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part119) + 0.0 + fitted.nest_registers * float(estimate.part119)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part121",
                     (
-                        "max(estimate.part105 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part111, 255.0), estimate.part21), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part106 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part115 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part115 if stride1.order == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part115 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
+                        " * estimate.part115 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part115 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part120 - min(min(estimate.part120, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part118", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part119", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part120", "fit(8, next_power_of_2(split.p) * estimate.part119 // 512)"),
-                ("estimate.part121", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part122", "cdiv(tiles(E + 1, estimate.part119), gpu.sms)"),
-                ("estimate.part123", "estimate.part86 / float(cdiv(max(E + 1, 1), estimate.part119))"),
-                ("estimate.part124", "1.0 * estimate.part123 * float(max(split.p, 1)) * 4.0"),
+                ("estimate.part122", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part119)"),
+                ("estimate.part123", "min(estimate.part116 if stride1.rows == 1 else 1, tile.r)"),
+                (
+                    "estimate.part124",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part119) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part119, estimate.part117)) / 1.0 +"
+                        " (fitted.nest_access * float(estimate.part119) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part122)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part119, estimate.part123)) +"
+                        " (0.0 if min(estimate.part123, cdiv(tile.r, config.warps * gpu.warp_size)) =="
+                        " estimate.part118 else estimate.part122)) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part125",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.p) < 16"
-                        " else gcd(16, stride1.partial_sum, split.p), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part119))"
+                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part124 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part126",
                     (
-                        "max(min(estimate.part125, next_power_of_2(split.p) * estimate.part119 //"
-                        " (estimate.part120 * gpu.warp_size)), 1)"
+                        "max(estimate.part114 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part120, 255.0), estimate.part22), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part115 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part127",
-                    (
-                        "cdiv(estimate.part119, min(estimate.part120 * gpu.warp_size,"
-                        " cdiv(estimate.part119, estimate.part126)))"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part120 * gpu.warp_size * estimate.part126,"
-                        " estimate.part119))"
-                    ),
-                ),
-                ("estimate.part129", "estimate.part127 * cdiv(next_power_of_2(split.p), estimate.part128)"),
-                (
-                    "estimate.part130",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part129) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part129, estimate.part127))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part131",
-                    "min(min(estimate.part130, 255.0), rate.registers / float(estimate.part120 * gpu.warp_size))",
-                ),
+                ("estimate.part127", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part128", "float(min(E + 1, estimate.part3 + 1) * 4)"),
+                ("estimate.part129", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
+                ("estimate.part130", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part131", "gcd(16, E + 1) < 16"),
                 (
                     "estimate.part132",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part124 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part123 *"
-                        " (float(max(split.p, 1)) if estimate.part123 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part123 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part123 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part130 - estimate.part131) * float(estimate.part120 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part133", "float(estimate.part122) * estimate.part132 / rate.clock"),
-                (
-                    "estimate.part134",
-                    (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part119)"
+                        "max(0 if stride1.greater == 1 and stride1.starts == 1 and E + 1 > 0 and (E + 1) % 2 == 1"
+                        " else gcd(16, E + 1) if estimate.part131 else 1, 1) if estimate.part131 else gcd(16, E + 1)"
                     ),
                 ),
                 (
-                    "estimate.part135",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part126, estimate.part119))",
+                    "estimate.part133",
+                    "min(min(estimate.part132, gcd(16, 0 - min(0, E)), 4) if stride1.greater == 1 else 1, tile.e)",
                 ),
+                ("estimate.part134", "max(min(estimate.part133, tile.e // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part135", "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part134)))"),
                 (
                     "estimate.part136",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part129 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part129, estimate.part125)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part127, estimate.part134)) +"
-                        " (0.0 if min(estimate.part134, cdiv(estimate.part119, estimate.part120 * gpu.warp_size)) =="
-                        " estimate.part126 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part127))) / 1.0) +"
-                        " (0.0 + float(estimate.part127) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part135)) +"
-                        " (fitted.nest_across_warps if estimate.part128 > estimate.part135 else 0.0)) * 1.0) + 0.0))"
+                        "16.0 + (0.0 + (1.0 if estimate.part133 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part135) + 0.0 + fitted.nest_registers * float(estimate.part135)) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part137",
                     (
-                        "float(estimate.part122 * estimate.part120 * gpu.warp_size) * estimate.part136 / rate.lanes /"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part130 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part130 if stride1.greater == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part130 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part130 if stride1.starts == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part136 - min(min(estimate.part136, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part138", "float(estimate.part129) * estimate.part137 / rate.clock"),
+                ("estimate.part139", "min(min(estimate.part132, 16, 4) if stride1.starts == 1 else 1, tile.e)"),
+                (
+                    "estimate.part140",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part135 * 2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part135, estimate.part133)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part135, estimate.part139)) +"
+                        " (0.0 if min(estimate.part139, cdiv(tile.e, config.warps * gpu.warp_size)) =="
+                        " estimate.part134 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part135))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part141",
+                    (
+                        "float(estimate.part129 * config.warps * gpu.warp_size) * estimate.part140 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part138",
+                    "estimate.part142",
                     (
-                        "max(float(estimate.part122) / max(min(min(min(rate.registers / estimate.part131,"
-                        " rate.threads) / float(estimate.part120 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part124), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part129) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part136, 255.0), estimate.part22), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part130 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part139", "float(tiles(E + 1, estimate.part119)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part143", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.select_pair_cycles", "1680.0"),
-                ("fitted.select_pair_key", "66.3"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
@@ -1347,58 +1299,50 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
+                ("fitted.select_exchange_crossings", "2.37"),
+                ("fitted.select_exchange", "13.5"),
                 ("invariance.batch", "P"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                (
-                    "max(launch.elements, next_power_of_2(16) * next_power_of_2(512), next_power_of_2(512),"
-                    " next_power_of_2(split.p)) <= 65536"
-                ),
+                "max(launch.elements, next_power_of_2(cdiv(P, 512)), next_power_of_2(512)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.p_tile <= next_power_of_2(cdiv(P, 512))",
-                "tile.edge <= next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2)",
-                "tile.p_tiles <= next_power_of_2(cdiv(P, 512))",
-                "tile.bucket <= next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0))",
-                "tile.p <= next_power_of_2(P)",
-                "tile.e <= next_power_of_2(E + 1)",
+                "tile.edge <= next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2)",
                 "tile.r <= next_power_of_2(P)",
+                "tile.e <= next_power_of_2(E + 1)",
                 (
                     "min(64, next_power_of_2(cdiv(P, 512)) *"
-                    " next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2) * next_power_of_2(cdiv(P, 512))"
-                    " * next_power_of_2(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)) * next_power_of_2(P) *"
-                    " next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements"
+                    " next_power_of_2(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2) * next_power_of_2(P) *"
+                    " next_power_of_2(E + 1)) <= launch.elements"
                 ),
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("order", "call.int", ("P",), role="scratch"),
+                runtime.Tensor("greater", "call.int", ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1",), role="scratch"),
                 runtime.Tensor(
                     "ahead",
                     "call.int",
-                    ("max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2", "cdiv(P, 512)"),
+                    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2", "cdiv(P, 512)"),
                     role="scratch",
                 ),
                 runtime.Tensor(
-                    "bucket_starts",
+                    "bucket_shifts",
                     "call.int",
-                    ("max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0)", "cdiv(P, 512)"),
+                    ("max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1", "cdiv(P, 512)"),
                     role="scratch",
                 ),
-                runtime.Tensor("partial_sum", "call.int", ("split.p", "E + 1"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
                     "sort_by_expert_counting",
                     programs=(
-                        "tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0) + 2, tile.edge) *"
+                        "tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 2, tile.edge) *"
                         " tiles(cdiv(P, 512), tile.p_tile)"
                     ),
                     warps="config.warps",
@@ -1438,78 +1382,96 @@ DESCRIPTION = runtime.Description(
                             " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
                             " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "cdiv(next_power_of_2(512), 16)",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_counting_2",
-                    programs=(
-                        "tiles(max(-min(0, E) - -max(E + 1 - 1, E) + 1, 0), tile.bucket) *"
-                        " tiles(cdiv(P, 512), tile.p_tile)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ahead", "bucket_starts"),
+                    programs="tiles(max(-min(0, E) - -max(E - 1, E) + 1, 0) + 1, 1)",
+                    warps="fit(8, next_power_of_2(cdiv(P, 512)) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("ahead", "bucket_shifts", "greater"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(P, 512), tile.p_tile)",
                         "P",
                         "dtype(call.int)",
-                        "tile.bucket",
+                        "1",
                         "E",
-                        "tile.p_tile",
+                        "next_power_of_2(cdiv(P, 512))",
                         (
-                            "0 if stride1.ahead == 1 and stride1.bucket_starts == 1 and cdiv(P, 512) > 0"
+                            "0 if stride1.ahead == 1 and stride1.bucket_shifts == 1 and cdiv(P, 512) > 0"
                             " and cdiv(P, 512) % 2 == 1 else"
-                            " gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts)"
-                            " if gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_starts) < 16 else 1"
+                            " gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts)"
+                            " if gcd(16, cdiv(P, 512), stride2.ahead, stride2.bucket_shifts) < 16 else 1"
                         ),
-                        "divides(tile.p_tile, cdiv(P, 512))",
+                        (
+                            "divides(cdiv(max(cdiv(P, 512), 1),"
+                            " cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                            " else next_power_of_2(cdiv(P, 512))) *"
+                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                            " else next_power_of_2(cdiv(P, 512))), cdiv(P, 512))"
+                        ),
+                        (
+                            "cdiv(max(cdiv(P, 512), 1), cdiv(next_power_of_2(cdiv(P, 512)), 8"
+                            " if next_power_of_2(cdiv(P, 512)) >= 1024 and divides(64, cdiv(P, 512)) else 4)"
+                            " if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512))) *"
+                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                            " else next_power_of_2(cdiv(P, 512))) -"
+                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                            " else next_power_of_2(cdiv(P, 512)))"
+                        ),
+                        (
+                            "cdiv(max(cdiv(P, 512), 1), cdiv(next_power_of_2(cdiv(P, 512)), 8"
+                            " if next_power_of_2(cdiv(P, 512)) >= 1024 and divides(64, cdiv(P, 512)) else 4)"
+                            " if next_power_of_2(cdiv(P, 512)) >= 128 else next_power_of_2(cdiv(P, 512))) *"
+                            " (cdiv(next_power_of_2(cdiv(P, 512)), 8 if next_power_of_2(cdiv(P, 512)) >= 1024"
+                            " and divides(64, cdiv(P, 512)) else 4) if next_power_of_2(cdiv(P, 512)) >= 128"
+                            " else next_power_of_2(cdiv(P, 512)))"
+                        ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.p_tiles",
-                        "config.stages",
-                        "divides(tile.p_tiles, cdiv(P, 512))",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_counting_3",
-                    programs="tiles(32, 1) * tiles(cdiv(P, 512), 1)",
-                    warps="fit(4, next_power_of_2(16) * next_power_of_2(512) // gpu.warp_size)",
+                    programs="tiles(cdiv(P, 512), 1)",
+                    warps="fit(8, next_power_of_2(512) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("ids", "bucket_starts", "order"),
+                    tensors=("ids", "bucket_shifts", "order"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(P, 512), 1)",
                         "P",
                         "dtype(call.int)",
                         "1",
-                        "1",
                         (
-                            "gcd(16, 16, cdiv(P, 512), 512, stride2.bucket_starts)"
-                            " if gcd(16, 16, cdiv(P, 512), 512, stride2.bucket_starts) < 16 else 1"
+                            "gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts)"
+                            " if gcd(16, 512, cdiv(P, 512), stride2.bucket_shifts) < 16 else 1"
                         ),
                         "divides(1, cdiv(P, 512))",
-                        "next_power_of_2(16)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         "next_power_of_2(512)",
                         (
@@ -1533,9 +1495,11 @@ DESCRIPTION = runtime.Description(
                             " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(16), 16)",
                         "cdiv(next_power_of_2(512), 16)",
                         "E",
+                        "0",
+                        "next_power_of_2(512)",
+                        "True",
                     ),
                 ),
                 runtime.Launch(
@@ -1577,30 +1541,6 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sort_by_expert_counting_partials",
-                    programs="tiles(E + 1, tile.e) * tiles(split.p, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.p, 1)",
-                        "P",
-                        "split.p",
-                        "dtype(call.int)",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E + 1)",
-                        "config.overlap",
-                        "tile.p",
-                        "cdiv(tile.p, 16)",
-                        "gcd(16, P, E + 1, stride2.partial_sum) if gcd(16, P, E + 1, stride2.partial_sum) < 16 else 1",
-                        "tiles(P, tile.p) == split.p",
-                        "config.stages",
-                        "divides(tile.p, P)",
-                    ),
-                ),
-                runtime.Launch(
                     "sort_by_expert_counting_4",
                     programs="tiles(P, tile.r)",
                     warps="config.warps",
@@ -1616,47 +1556,36 @@ DESCRIPTION = runtime.Description(
                             " if gcd(16, P) < 16 else 1"
                         ),
                         "divides(tile.r, P)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "config.overlap",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
-                    "sort_by_expert_counting_merge_2",
-                    programs="tiles(E + 1, fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)))",
-                    warps=(
-                        "fit(8, next_power_of_2(split.p) *"
-                        " fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("starts", "partial_sum"),
+                    "sort_by_expert_counting_5",
+                    programs="tiles(E + 1, tile.e)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "greater"),
                     scalars=(),
                     values=(
-                        "split.p",
-                        "dtype(call.int)",
-                        "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))",
-                        "E",
-                        "divides(fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)), E + 1)",
-                        "next_power_of_2(split.p)",
-                        "config.overlap",
+                        "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="merged",
-            digest="6ddacdb5f343",
-            applies="P + P <= 16 * max(P + P + P + E + 1, 262144)",
+            digest="10c2202316ad",
+            applies=(
+                "P <= 2147483136 and cdiv(P, 512) * 512 + cdiv(P, 512) * 512 <= 16 * max(P + P + P + E + 1, 262144)"
+            ),
             preferred="P > 4096",
             knobs=(
                 runtime.Knob(
-                    "tile.sorted",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(gpu.tile, max(512, P // (2 * gpu.sms))))",
-                ),
-                runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "min(fit(P, min(2 * gpu.tile, 64)), 2048)",
+                    "min(fit(P, min(2 * gpu.tile, 256)), 2048)",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -1666,7 +1595,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "split.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "min(fit(cdiv(P, tile.p), 4 * gpu.sms // max(cdiv(E + 1, tile.e), 1)), 128)",
+                    "min(fit(cdiv(P, tile.p), max(4 * gpu.sms // max(cdiv(E + 1, tile.e), 1), 1)), 128)",
                 ),
                 runtime.Knob(
                     "tile.r",
@@ -1677,7 +1606,13 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -1685,126 +1620,74 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(P, tile.sorted) * tile.sorted > 16384 * gpu.sms"
-                        " and cdiv(P, tile.sorted) * tile.sorted <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
-                        " else 'none'"
+                        "('late' if (cdiv(E + 1, tile.e) * split.p * tile.e * tile.p > 16384 * gpu.sms"
+                        " or cdiv(cdiv(P, tile.p), split.p) > 2)"
+                        " and cdiv(E + 1, tile.e) * split.p * tile.e * tile.p <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part1 * bytes_of(I)) +"
-                " (0.0 + float(estimate.part1 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * 8), 1.0), 0.0))) /"
-                " rate.memory, estimate.part15, estimate.part22,"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(cdiv(P, 512) * 512, P) * bytes_of(I)) +"
+                " (0.0 + estimate.part1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part1, 1.0),"
+                " 0.0))) / rate.memory, estimate.part15, estimate.part22,"
                 " (estimate.part23 * (estimate.part25 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part20)) * fitted.nest_shuffle_latency +"
                 " estimate.part21 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
                 " estimate.part14) + max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part22 + estimate.part26)) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(10) * min(float(P) / float(1024), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1024 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(11) * min(float(P) / float(2048), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 2048 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(12) * min(float(P) / float(4096), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 4096 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(13) * min(float(P) / float(8192), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 8192 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(14) * min(float(P) / float(16384), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 16384 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(15) * min(float(P) / float(32768), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 32768 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(16) * min(float(P) / float(65536), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 65536 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(17) * min(float(P) / float(131072), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 131072 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(18) * min(float(P) / float(262144), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 262144 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(19) * min(float(P) / float(524288), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 524288 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(20) * min(float(P) / float(1048576), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1048576 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(21) * min(float(P) / float(2097152), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 2097152 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(22) * min(float(P) / float(4194304), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 4194304 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(23) * min(float(P) / float(8388608), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 8388608 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(24) * min(float(P) / float(16777216), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 16777216 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(25) * min(float(P) / float(33554432), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 33554432 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(26) * min(float(P) / float(67108864), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 67108864 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(27) * min(float(P) / float(134217728), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 134217728 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(28) * min(float(P) / float(268435456), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 268435456 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(29) * min(float(P) / float(536870912), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 536870912 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
-                " (float(P) * (fitted.select_merge_key + float(30) * min(float(P) / float(1073741824), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1073741824 else 0.0) +"
-                " (estimate.part27 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part28 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part29 * max(1.0 - estimate.part28 / max(estimate.part29, 1.0), 0.0))) /"
-                " rate.memory, estimate.part45, estimate.part50,"
-                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part49 * estimate.part53 + estimate.part44) +"
-                " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part54) + fitted.nest_not_overlapped *"
-                " (estimate.part45 + estimate.part50 + estimate.part54)) +"
-                " (estimate.part27 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part55 + estimate.part55 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
-                " estimate.part56 * estimate.part64 / rate.clock, estimate.part68,"
-                " (estimate.part69 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part67 * estimate.part53 + estimate.part64) +"
-                " max(estimate.part69 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part56 * estimate.part64 / rate.clock + estimate.part68 + estimate.part70)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part73 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part85, estimate.part89,"
-                " (estimate.part90 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part88 * max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part84) + max(estimate.part90 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part85 + estimate.part89 + estimate.part91))"
+                " (estimate.part15 + estimate.part22 + estimate.part26)) + (estimate.part27 if P > 512 else 0.0) +"
+                " (estimate.part27 if P > 1024 else 0.0) + (estimate.part27 if P > 2048 else 0.0) +"
+                " (estimate.part27 if P > 4096 else 0.0) + (estimate.part27 if P > 8192 else 0.0) +"
+                " (estimate.part27 if P > 16384 else 0.0) + (estimate.part27 if P > 32768 else 0.0) +"
+                " (estimate.part27 if P > 65536 else 0.0) + (estimate.part27 if P > 131072 else 0.0) +"
+                " (estimate.part27 if P > 262144 else 0.0) + (estimate.part27 if P > 524288 else 0.0) +"
+                " (estimate.part27 if P > 1048576 else 0.0) + (estimate.part27 if P > 2097152 else 0.0) +"
+                " (estimate.part27 if P > 4194304 else 0.0) + (estimate.part27 if P > 8388608 else 0.0) +"
+                " (estimate.part27 if P > 16777216 else 0.0) + (estimate.part27 if P > 33554432 else 0.0) +"
+                " (estimate.part27 if P > 67108864 else 0.0) + (estimate.part27 if P > 134217728 else 0.0) +"
+                " (estimate.part27 if P > 268435456 else 0.0) + (estimate.part27 if P > 536870912 else 0.0) +"
+                " (estimate.part27 if P > 1073741824 else 0.0) +"
+                " (estimate.part28 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part29 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
+                " (0.0 + estimate.part30 * max(1.0 - estimate.part29 / max(estimate.part30, 1.0), 0.0))) /"
+                " rate.memory, estimate.part46, estimate.part51,"
+                " (estimate.part52 * (estimate.part53 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * estimate.part54 + estimate.part45) +"
+                " max(estimate.part52 * estimate.part53 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part55) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part51 + estimate.part55)) +"
+                " (estimate.part28 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part57 + estimate.part57 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
+                " estimate.part58 * estimate.part66 / rate.clock, estimate.part70,"
+                " (estimate.part71 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part69 * estimate.part54 + estimate.part66) +"
+                " max(estimate.part71 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part72) + fitted.nest_not_overlapped *"
+                " (estimate.part58 * estimate.part66 / rate.clock + estimate.part70 + estimate.part72)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part75 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75, 1.0), 0.0) +"
+                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part87, estimate.part91,"
+                " (estimate.part92 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part82)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part90 * max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part86) + max(estimate.part92 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part87 + estimate.part91 + estimate.part93))"
             ),
             terms=(
-                ("stride1.runs", "1 if P > 1 else 0"),
-                ("stride1.merged", "1 if P > 1 else 0"),
-                ("stride2.partial_sum_2", "E + 1 if split.p > 1 else 0"),
-                ("stride1.partial_sum_2", "1 if E + 1 > 1 else 0"),
+                ("stride1.runs", "1 if cdiv(P, 512) * 512 > 1 else 0"),
+                ("stride1.merged", "1 if cdiv(P, 512) * 512 > 1 else 0"),
+                ("stride2.partial_sum", "E + 1 if split.p > 1 else 0"),
+                ("stride1.partial_sum", "1 if E + 1 > 1 else 0"),
                 (
                     "merges",
                     (
-                        "int(P > 1024) + int(P > 2048) + int(P > 4096) + int(P > 8192) + int(P > 16384) +"
-                        " int(P > 32768) + int(P > 65536) + int(P > 131072) + int(P > 262144) + int(P > 524288) +"
+                        "int(P > 512) + int(P > 1024) + int(P > 2048) + int(P > 4096) + int(P > 8192) + int(P > 16384)"
+                        " + int(P > 32768) + int(P > 65536) + int(P > 131072) + int(P > 262144) + int(P > 524288) +"
                         " int(P > 1048576) + int(P > 2097152) + int(P > 4194304) + int(P > 8388608) +"
                         " int(P > 16777216) + int(P > 33554432) + int(P > 67108864) + int(P > 134217728) +"
                         " int(P > 268435456) + int(P > 536870912) + int(P > 1073741824)"
@@ -1814,42 +1697,42 @@ DESCRIPTION = runtime.Description(
                 ("bytes.runs", "8"),
                 ("aligned.merged", "True"),
                 ("bytes.merged", "8"),
-                ("launch.elements", "max(tile.sorted, tile.e * tile.p, tile.r)"),
-                ("estimate.part0", "fit(4, next_power_of_2(1024) // gpu.warp_size)"),
-                ("estimate.part1", "min(cdiv(P, 1024) * 1024, P)"),
-                ("estimate.part2", "cdiv(tiles(cdiv(P, 1024), 1), gpu.sms)"),
-                ("estimate.part3", "float(max(cdiv(P, 1024), 1))"),
-                ("estimate.part4", "1024.0 * (estimate.part3 / estimate.part3) * float(bytes_of(I))"),
+                ("launch.elements", "max(tile.e * tile.p, tile.r)"),
+                ("estimate.part0", "fit(1, next_power_of_2(512) // gpu.warp_size)"),
+                ("estimate.part1", "float(cdiv(P, 512) * 512 * 8)"),
+                ("estimate.part2", "cdiv(tiles(cdiv(P, 512), 1), gpu.sms)"),
+                ("estimate.part3", "float(max(cdiv(P, 512), 1))"),
+                ("estimate.part4", "512.0 * (estimate.part3 / estimate.part3) * float(bytes_of(I))"),
                 (
                     "estimate.part5",
                     (
-                        "min(max(gcd(16, 1024) if gcd(16, 1024) < 16 else 1, 1) if gcd(16, 1024) < 16"
-                        " else gcd(16, 1024), gcd(16, 1024))"
+                        "min(max(gcd(16, 512) if gcd(16, 512) < 16 else 1, 1) if gcd(16, 512) < 16"
+                        " else gcd(16, 512), gcd(16, 512))"
                     ),
                 ),
                 (
                     "estimate.part6",
-                    "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(1024))",
+                    "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(512))",
                 ),
                 (
                     "estimate.part7",
                     (
-                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
-                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
+                        "cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512) else 4)"
+                        " if next_power_of_2(512) >= 128 else next_power_of_2(512)"
                     ),
                 ),
                 (
                     "estimate.part8",
-                    "max(min(estimate.part6, next_power_of_2(1024) // (estimate.part0 * gpu.warp_size)), 1)",
+                    "max(min(estimate.part6, next_power_of_2(512) // (estimate.part0 * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part9", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part8))"),
+                ("estimate.part9", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))"),
                 (
                     "estimate.part10",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part8, next_power_of_2(1024))))",
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part8, next_power_of_2(512))))",
                 ),
                 (
                     "estimate.part11",
-                    "cdiv(cdiv(1024, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+                    "cdiv(cdiv(512, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
                 ),
                 (
                     "estimate.part12",
@@ -1867,41 +1750,41 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, 1024.0 * (estimate.part3 / estimate.part3)"
-                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 1024.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, 512.0 * (estimate.part3 / estimate.part3)"
+                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 512.0 *"
                         " (estimate.part3 / estimate.part3) * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, 1024.0 * (estimate.part3 / estimate.part3)"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, 512.0 * (estimate.part3 / estimate.part3)"
                         " if stride1.runs == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
                         " ((estimate.part12 - estimate.part13) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 ("estimate.part15", "float(estimate.part2) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "log2(float(next_power_of_2(1024))) + 1.0"),
+                ("estimate.part16", "log2(float(next_power_of_2(512))) + 1.0"),
                 (
                     "estimate.part17",
                     (
-                        "(log2(float(next_power_of_2(1024))) * estimate.part16 / 2.0 +"
-                        " (estimate.part16 if next_power_of_2(1024) > next_power_of_2(1024) else 0.0)) *"
-                        " max(float(next_power_of_2(1024)) / float(next_power_of_2(1024)), 1.0)"
+                        "(log2(float(next_power_of_2(512))) * estimate.part16 / 2.0 +"
+                        " (estimate.part16 if next_power_of_2(512) > next_power_of_2(512) else 0.0)) *"
+                        " max(float(next_power_of_2(512)) / float(next_power_of_2(512)), 1.0)"
                     ),
                 ),
-                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(1024))"),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part8))"),
+                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(512))"),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(512), estimate.part8))"),
                 (
                     "estimate.part20",
-                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(1024), 2)))",
+                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(512), 2)))",
                 ),
                 (
                     "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
                         " (fitted.nest_issue * (float(estimate.part10) + float(estimate.part11) *"
-                        " (0.0 + (2.0 + fitted.select_exchange * estimate.part17 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
+                        " (0.0 + (1.0 + fitted.select_exchange * estimate.part17 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
+                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0))) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(1024), estimate.part0 * gpu.warp_size)) =="
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(512), estimate.part0 * gpu.warp_size)) =="
                         " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part11))) / 1.0) +"
                         " (0.0 + float(estimate.part11) *"
@@ -1927,295 +1810,303 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part24", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part25", "0.0 + 1.0 * (1.0 / estimate.part24)"),
-                ("estimate.part26", "float(tiles(cdiv(P, 1024), 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part27", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part26", "float(tiles(cdiv(P, 512), 1)) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
+                    (
+                        "(fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                        " (float(P) * fitted.select_merge_key) / float(gpu.sms) / rate.clock"
+                    ),
+                ),
+                ("estimate.part28", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                (
+                    "estimate.part29",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part29", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part30", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part31", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part32", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part33", "1.0 * estimate.part32 * float(bytes_of(I))"),
-                ("estimate.part34", "float(max(E + 1, 1))"),
-                ("estimate.part35", "estimate.part34 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part36", "gcd(16, P, E + 1, stride2.partial_sum_2)"),
-                ("estimate.part37", "max(estimate.part36 if estimate.part36 < 16 else 1, 1)"),
+                ("estimate.part30", "float(split.p * (E + 1) * 4)"),
+                ("estimate.part31", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
+                ("estimate.part32", "float(cdiv(cdiv(P, tile.p), split.p))"),
+                ("estimate.part33", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
+                ("estimate.part34", "1.0 * estimate.part33 * float(bytes_of(I))"),
+                ("estimate.part35", "float(max(E + 1, 1))"),
+                ("estimate.part36", "estimate.part35 / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part37", "gcd(16, P, E + 1, stride2.partial_sum)"),
+                ("estimate.part38", "max(estimate.part37 if estimate.part37 < 16 else 1, 1)"),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
-                        "min(min(estimate.part37 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        "min(min(estimate.part38 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
                         " if stride1.ids == 1 else 1, tile.p)"
                     ),
                 ),
-                ("estimate.part39", "max(min(estimate.part38, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part40", "max(min(estimate.part39, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part40",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.p)))",
+                    "estimate.part41",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part40, tile.p)))",
                 ),
-                ("estimate.part41", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part39))"),
+                ("estimate.part42", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part40))"),
                 (
-                    "estimate.part42",
+                    "estimate.part43",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part40)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part41)) +"
-                        " float(cdiv(tile.p, estimate.part41) * estimate.part40) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part41)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part41)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part42)) +"
+                        " float(cdiv(tile.p, estimate.part42) * estimate.part41) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part42)))"
                     ),
                 ),
-                ("estimate.part43", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part44", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part44",
+                    "estimate.part45",
                     (
-                        "(0.0 + estimate.part31 * (0.0 + estimate.part33 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.ids == 1 else 1.0) *"
+                        "(0.0 + estimate.part32 * (0.0 + estimate.part34 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part33 if stride1.ids == 1 else 1.0) *"
                         " float(bytes_of(I)))) * (fitted.nest_l1_hit"
                         " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.partial_sum_2 == 1"
+                        " (0.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.partial_sum == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part42 - min(min(estimate.part42, 255.0), estimate.part43)) *"
+                        " ((estimate.part43 - min(min(estimate.part43, 255.0), estimate.part44)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part45", "float(cdiv(estimate.part30, gpu.sms)) * estimate.part44 / rate.clock"),
-                ("estimate.part46", "config.stages if estimate.part39 > 1 else 1"),
-                ("estimate.part47", "gcd(16, stride2.partial_sum_2, E + 1)"),
-                (
-                    "estimate.part48",
-                    (
-                        "min(min(estimate.part37 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, tile.e)"
-                    ),
-                ),
+                ("estimate.part46", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock"),
+                ("estimate.part47", "config.stages if estimate.part40 > 1 else 1"),
+                ("estimate.part48", "gcd(16, stride2.partial_sum, E + 1)"),
                 (
                     "estimate.part49",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part31 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part41) * 6 + cdiv(tile.p, estimate.part41)"
-                        " * estimate.part40 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part41), estimate.part38)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part46 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) +"
-                        " (0.0 + float(estimate.part40) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part39)))) +"
-                        " (fitted.nest_across_warps if estimate.part41 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part39)) else 0.0)) * 1.0) + 0.0))"
+                        "min(min(estimate.part38 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, tile.e)"
                     ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "float(cdiv(estimate.part30, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part32 *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part42) * 6 + cdiv(tile.p, estimate.part42)"
+                        " * estimate.part41 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part42), estimate.part39)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part47 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part41))) / 1.0) +"
+                        " (0.0 + float(estimate.part41) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part40)))) +"
+                        " (fitted.nest_across_warps if estimate.part42 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part40)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part51",
                     (
-                        "max(float(cdiv(estimate.part30, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part42, 255.0), estimate.part43),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part46 - 1) * (0.0 + estimate.part33), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part31, gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part52",
                     (
-                        "0.0 + estimate.part31 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part46 - 1)))) + 1.0 * (0.0 / estimate.part24)"
+                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part43, 255.0), estimate.part44),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part47 - 1) * (0.0 + estimate.part34), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part53", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part54", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part55", "float(P * 8) * max(1.0 - estimate.part28 / max(float(P * 8), 1.0), 0.0)"),
-                ("estimate.part56", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part57", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
-                    "estimate.part58",
+                    "estimate.part53",
+                    (
+                        "0.0 + estimate.part32 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part47 - 1)))) + 1.0 * (0.0 / estimate.part24)"
+                    ),
+                ),
+                ("estimate.part54", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part55", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "float(min(P, cdiv(P, 512) * 512) * 8)"),
+                ("estimate.part57", "estimate.part56 * max(1.0 - estimate.part29 / max(estimate.part56, 1.0), 0.0)"),
+                ("estimate.part58", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
+                ("estimate.part59", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
+                (
+                    "estimate.part60",
                     (
                         "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
                         " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16"
                         " else gcd(16, P), 16)"
                     ),
                 ),
-                ("estimate.part59", "min(min(estimate.part58, 2) if stride1.runs == 1 else 1, tile.r)"),
-                ("estimate.part60", "max(min(estimate.part59, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part61", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part60)))"),
-                ("estimate.part62", "min(min(estimate.part58, 2) if stride1.merged == 1 else 1, tile.r)"),
+                ("estimate.part61", "min(min(estimate.part60, 2) if stride1.runs == 1 else 1, tile.r)"),
+                ("estimate.part62", "max(min(estimate.part61, tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part63", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part62)))"),
+                ("estimate.part64", "min(min(estimate.part60, 2) if stride1.merged == 1 else 1, tile.r)"),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
+                        "16.0 + (0.0 + (2.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63) + (2.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part57 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.runs == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.merged == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part57 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part57 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part63 - min(min(estimate.part63, 255.0), estimate.part43)) *"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part59 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part59 if stride1.runs == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part59 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part59 if stride1.merged == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part59 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
+                        " * estimate.part59 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part59 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part44)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)"),
-                ("estimate.part66", "min(min(estimate.part58, 4) if stride1.rows == 1 else 1, tile.r)"),
+                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63)"),
+                ("estimate.part68", "min(min(estimate.part60, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
-                    "estimate.part67",
+                    "estimate.part69",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part61 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part60"
-                        " else estimate.part65)) / 1.0 + (fitted.nest_access * float(estimate.part61) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part65)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part60"
-                        " else estimate.part65)) / 1.0) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part63 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
+                        " else estimate.part67)) / 1.0 + (fitted.nest_access * float(estimate.part63) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part67)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part62"
+                        " else estimate.part67)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part70",
                     (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
+                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "max(estimate.part56 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part63, 255.0), estimate.part43), rate.threads) /"
+                        "max(estimate.part58 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part65, 255.0), estimate.part44), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part57 * 8.0 + 1.0 * estimate.part57 * 8.0), 1.0)), 32.0),"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part59 * 8.0 + 1.0 * estimate.part59 * 8.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part70", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part71", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part72", "fit(8, next_power_of_2(split.p) * estimate.part71 // 512)"),
-                ("estimate.part73", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part74", "cdiv(tiles(E + 1, estimate.part71), gpu.sms)"),
-                ("estimate.part75", "estimate.part34 / float(cdiv(max(E + 1, 1), estimate.part71))"),
-                ("estimate.part76", "1.0 * estimate.part75 * float(max(split.p, 1)) * 4.0"),
-                (
-                    "estimate.part77",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.p) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.p), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part71))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(estimate.part77, next_power_of_2(split.p) * estimate.part71 //"
-                        " (estimate.part72 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part72", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
+                ("estimate.part74", "fit(8, next_power_of_2(split.p) * estimate.part73 // 512)"),
+                ("estimate.part75", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
+                ("estimate.part76", "cdiv(tiles(E + 1, estimate.part73), gpu.sms)"),
+                ("estimate.part77", "estimate.part35 / float(cdiv(max(E + 1, 1), estimate.part73))"),
+                ("estimate.part78", "1.0 * estimate.part77 * float(max(split.p, 1)) * 4.0"),
                 (
                     "estimate.part79",
                     (
-                        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size,"
-                        " cdiv(estimate.part71, estimate.part78)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.p) < 16"
+                        " else gcd(16, stride1.partial_sum, split.p), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.p)),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part73))"
                     ),
                 ),
                 (
                     "estimate.part80",
                     (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part72 * gpu.warp_size * estimate.part78,"
-                        " estimate.part71))"
+                        "max(min(estimate.part79, next_power_of_2(split.p) * estimate.part73 //"
+                        " (estimate.part74 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part81", "estimate.part79 * cdiv(next_power_of_2(split.p), estimate.part80)"),
+                (
+                    "estimate.part81",
+                    (
+                        "cdiv(estimate.part73, min(estimate.part74 * gpu.warp_size,"
+                        " cdiv(estimate.part73, estimate.part80)))"
+                    ),
+                ),
                 (
                     "estimate.part82",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part81) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part81, estimate.part79))) + 1.0"
+                        "min(next_power_of_2(split.p), cdiv(estimate.part74 * gpu.warp_size * estimate.part80,"
+                        " estimate.part73))"
                     ),
                 ),
-                (
-                    "estimate.part83",
-                    "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
-                ),
+                ("estimate.part83", "estimate.part81 * cdiv(next_power_of_2(split.p), estimate.part82)"),
                 (
                     "estimate.part84",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part75 *"
-                        " (float(max(split.p, 1)) if estimate.part75 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part75 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part75 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part82 - estimate.part83) * float(estimate.part72 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part83) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part83, estimate.part81))) + 1.0"
                     ),
                 ),
-                ("estimate.part85", "float(estimate.part74) * estimate.part84 / rate.clock"),
+                (
+                    "estimate.part85",
+                    "min(min(estimate.part84, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part86",
                     (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part71)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part78 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part77 *"
+                        " (float(max(split.p, 1)) if estimate.part77 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part77 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part77 if stride1.starts == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part84 - estimate.part85) * float(estimate.part74 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part87",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part78, estimate.part71))",
-                ),
+                ("estimate.part87", "float(estimate.part76) * estimate.part86 / rate.clock"),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part81 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part81, estimate.part77)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part79, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) =="
-                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part79))) / 1.0) +"
-                        " (0.0 + float(estimate.part79) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part80 > estimate.part87 else 0.0)) * 1.0) + 0.0))"
+                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+                        " else 1, estimate.part73)"
                     ),
                 ),
                 (
                     "estimate.part89",
-                    (
-                        "float(estimate.part74 * estimate.part72 * gpu.warp_size) * estimate.part88 / rate.lanes /"
-                        " rate.clock"
-                    ),
+                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part80, estimate.part73))",
                 ),
                 (
                     "estimate.part90",
                     (
-                        "max(float(estimate.part74) / max(min(min(min(rate.registers / estimate.part83, rate.threads)"
-                        " / float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part83 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part83, estimate.part79)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part81, estimate.part88)) +"
+                        " (0.0 if min(estimate.part88, cdiv(estimate.part73, estimate.part74 * gpu.warp_size)) =="
+                        " estimate.part80 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part81))) / 1.0) +"
+                        " (0.0 + float(estimate.part81) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part89)) +"
+                        " (fitted.nest_across_warps if estimate.part82 > estimate.part89 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part91", "float(tiles(E + 1, estimate.part71)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part91",
+                    (
+                        "float(estimate.part76 * estimate.part74 * gpu.warp_size) * estimate.part90 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "max(float(estimate.part76) / max(min(min(min(rate.registers / estimate.part85, rate.threads)"
+                        " / float(estimate.part74 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part78), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part93", "float(tiles(E + 1, estimate.part73)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2225,9 +2116,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.select_merge_cycles", "10200.0"),
-                ("fitted.select_merge_key", "2.85"),
-                ("fitted.select_merge_probe", "0.219"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -2245,6 +2133,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.select_merge_cycles", "3000.0"),
+                ("fitted.select_merge_key", "1.5"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_step", "24.6"),
@@ -2253,33 +2143,29 @@ DESCRIPTION = runtime.Description(
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(1024), next_power_of_2(split.p)) <= 65536",
+                "max(launch.elements, next_power_of_2(512), next_power_of_2(split.p)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.sorted <= next_power_of_2(P)",
                 "tile.p <= next_power_of_2(P)",
                 "tile.e <= next_power_of_2(E + 1)",
                 "tile.r <= next_power_of_2(P)",
-                (
-                    "min(64, next_power_of_2(P) * next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <="
-                    " launch.elements"
-                ),
+                "min(64, next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
             scratch=(
-                runtime.Tensor("runs", "i64", ("P",), role="scratch"),
-                runtime.Tensor("merged", "i64", ("P",), role="scratch"),
-                runtime.Tensor("partial_sum_2", "call.int", ("split.p", "E + 1"), role="scratch"),
+                runtime.Tensor("runs", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
+                runtime.Tensor("merged", "i64", ("cdiv(P, 512) * 512",), role="scratch"),
+                runtime.Tensor("partial_sum", "call.int", ("split.p", "E + 1"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
                     "sort_by_expert_merged",
-                    programs="tiles(cdiv(P, 1024), 1)",
-                    warps="fit(4, next_power_of_2(1024) // gpu.warp_size)",
+                    programs="tiles(cdiv(P, 512), 1)",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
                     tensors=("ids", "runs"),
                     scalars=(),
@@ -2287,420 +2173,845 @@ DESCRIPTION = runtime.Description(
                         "P",
                         "dtype(call.int)",
                         "1",
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
                         (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
                         ),
-                        "config.overlap",
-                        "cdiv(next_power_of_2(1024), 16)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "cdiv(next_power_of_2(512), 16)",
                         "0",
                         "E",
-                        "next_power_of_2(1024)",
+                        "next_power_of_2(512)",
                         "True",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 1024 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    programs="tiles(cdiv(P, 512), 1) if P > 512 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
                     tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "9",
+                        "dtype(call.int)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(cdiv(P, 512), 1) if P > 1024 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "10",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 2048 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 2048 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "11",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 4096 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 4096 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "12",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 8192 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 8192 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "13",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 16384 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 16384 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "14",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 32768 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 32768 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "15",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 65536 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 65536 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "16",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 131072 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 131072 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "17",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 262144 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 262144 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "18",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 524288 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 524288 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "19",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 1048576 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 1048576 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "20",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 2097152 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 2097152 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "21",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 4194304 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 4194304 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "22",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 8388608 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 8388608 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "23",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 16777216 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 16777216 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "24",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 33554432 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 33554432 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "25",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 67108864 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 67108864 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "26",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 134217728 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 134217728 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "27",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 268435456 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 268435456 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "28",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 536870912 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 536870912 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("runs", "merged"),
                     scalars=(),
                     values=(
                         "P",
                         "29",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     "sort_by_expert_merged_2",
-                    programs="tiles(P, tile.sorted) if P > 1073741824 else 0",
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs", "merged"),
+                    programs="tiles(cdiv(P, 512), 1) if P > 1073741824 else 0",
+                    warps="fit(1, next_power_of_2(512) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
+                    tensors=("merged", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "30",
                         "dtype(call.int)",
-                        "tile.sorted",
-                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
-                        "divides(tile.sorted, P)",
+                        "1",
+                        "next_power_of_2(512)",
+                        (
+                            "divides(cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)), 512)"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) -"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
+                        (
+                            "cdiv(512, cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024"
+                            " and divides(64, 512) else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512)) *"
+                            " (cdiv(next_power_of_2(512), 8 if next_power_of_2(512) >= 1024 and divides(64, 512)"
+                            " else 4) if next_power_of_2(512) >= 128 else next_power_of_2(512))"
+                        ),
                         "config.overlap",
                     ),
                 ),
@@ -2709,7 +3020,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(E + 1, tile.e) * tiles(split.p, 1)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("ids", "partial_sum_2"),
+                    tensors=("ids", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(split.p, 1)",
@@ -2722,10 +3033,7 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "tile.p",
                         "cdiv(tile.p, 16)",
-                        (
-                            "gcd(16, P, E + 1, stride2.partial_sum_2)"
-                            " if gcd(16, P, E + 1, stride2.partial_sum_2) < 16 else 1"
-                        ),
+                        "gcd(16, P, E + 1, stride2.partial_sum) if gcd(16, P, E + 1, stride2.partial_sum) < 16 else 1",
                         "tiles(P, tile.p) == split.p",
                         "config.stages",
                         "divides(tile.p, P)",
@@ -2760,7 +3068,7 @@ DESCRIPTION = runtime.Description(
                         " fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge)) // 512)"
                     ),
                     pdl="config.overlap != 'none'",
-                    tensors=("starts", "partial_sum_2"),
+                    tensors=("starts", "partial_sum"),
                     scalars=(),
                     values=(
                         "split.p",
@@ -2776,34 +3084,46 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="035635b1469f",
+            digest="4077c87a72ea",
             preferred="not (P <= 4096 and next_power_of_2(max(P, 1)) <= 4096 and next_power_of_2(P) <= 16384)",
             knobs=(
                 runtime.Knob(
                     "tile.p",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, min(2 * gpu.tile, 64))",
+                    "fit(P, min(2 * gpu.tile, 256))",
                     alternatives=(
+                        "fit(P, min(2 * gpu.tile, 64))",
                         (
                             "fit(P, min(2 * gpu.tile, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
-                            " if 8 * P >= 224 * cdiv(P, 32) else 16)"
-                            " if 5 * P < 4 * fit(P, min(2 * gpu.tile, 64)) * cdiv(P, fit(P, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
+                            " if 8 * P >= 224 * cdiv(P, 32) else 16))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(P, 2 * gpu.tile // tile.p)",
+                    (
+                        "fit(P, min(2 * gpu.tile // tile.p, 64 if 8 * P >= 448 * cdiv(P, 64) else 32"
+                        " if 8 * P >= 224 * cdiv(P, 32) else 16)"
+                        " if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) * cdiv(P, fit(P, 2 * gpu.tile // tile.p))"
+                        " else 2 * gpu.tile // tile.p)"
+                    ),
                     alternatives=(
-                        "fit(P, 8192 if P > 8192 else 2 * gpu.tile // tile.p)",
+                        (
+                            "fit(P, 8192 if P > 8192 else min(2 * gpu.tile // tile.p, 64"
+                            " if 8 * P >= 448 * cdiv(P, 64) else 32 if 8 * P >= 224 * cdiv(P, 32) else 16)"
+                            " if 5 * P < 4 * fit(P, 2 * gpu.tile // tile.p) * cdiv(P, fit(P, 2 * gpu.tile // tile.p))"
+                            " else 2 * gpu.tile // tile.p)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E + 1, 2 * gpu.tile // tile.p)",
+                    (
+                        "fit(E + 1, 2 * gpu.tile // fit(P, 1 if P <= 9"
+                        " else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)))"
+                    ),
                 ),
                 runtime.Knob(
                     "warps",
@@ -2829,222 +3149,238 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part15,"
-                " estimate.part20, (estimate.part21 *"
-                " (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part9)) *"
-                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part19 *"
-                " estimate.part24 + estimate.part14) + max(estimate.part21 * estimate.part23 - 1.0, 0.0) *"
+                " (0.0 + float(P * bytes_of(I)) + (0.0 + float(P * 4) + float(P * 4))) / rate.memory, estimate.part14,"
+                " estimate.part19, (estimate.part20 *"
+                " (estimate.part22 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(P, tile.r)) * (0.0 + log2(float(estimate.part8)) *"
+                " (fitted.select_pass_crossings * 12.0)) + 0.0) * fitted.nest_shuffle_latency + estimate.part18 *"
+                " estimate.part23 + estimate.part13) + max(estimate.part20 * estimate.part22 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, 1.0 * fitted.nest_dispatch / rate.clock) +"
-                " fitted.nest_not_overlapped * (estimate.part15 + estimate.part20 + 1.0 * fitted.nest_dispatch /"
+                " fitted.nest_not_overlapped * (estimate.part14 + estimate.part19 + 1.0 * fitted.nest_dispatch /"
                 " rate.clock)) + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(P * bytes_of(I)) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(float(P * bytes_of(I)), 1.0),"
-                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part35, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * estimate.part24 + estimate.part34) +"
-                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part39 + estimate.part42))"
+                " 0.0) + (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part37, estimate.part41,"
+                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part34)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * estimate.part23 + estimate.part36) +"
+                " max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part37 + estimate.part41 + estimate.part44))"
             ),
             terms=(
-                ("launch.elements", "max(tile.r * tile.p, tile.e * tile.p)"),
+                (
+                    "launch.elements",
+                    (
+                        "max(tile.r * tile.p, tile.e * fit(P, 1 if P <= 9"
+                        " else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)))"
+                    ),
+                ),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "cdiv(P, tile.r) * cdiv(P, tile.p) * 12"),
                 ("estimate.part2", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
                 ("estimate.part3", "1.0 * estimate.part2 * float(bytes_of(I))"),
+                ("estimate.part4", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
-                    "estimate.part4",
-                    (
-                        "estimate.part3 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) * float(bytes_of(I))))"
-                    ),
-                ),
-                ("estimate.part5", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
-                (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
                         "min(max(0 if stride1.ids == 1 and stride1.rows == 1 and P > 0 and P % 2 == 1"
                         " else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16 else gcd(16, P), 16)"
                     ),
                 ),
-                ("estimate.part7", "min(min(estimate.part6, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)"),
+                ("estimate.part6", "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, tile.p)"),
                 (
-                    "estimate.part8",
-                    "max(min(estimate.part7, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part7",
+                    "max(min(estimate.part6, min(tile.r * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part8))"),
+                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part7))"),
                 (
-                    "estimate.part10",
-                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part8, tile.p)))",
+                    "estimate.part9",
+                    "cdiv(tile.r, min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.p)))",
                 ),
-                ("estimate.part11", "float(cdiv(tile.p, estimate.part9) * estimate.part10)"),
+                ("estimate.part10", "float(cdiv(tile.p, estimate.part8) * estimate.part9)"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part7 > 1 else fitted.nest_scalar_registers)"
-                        " * float(cdiv(tile.p, estimate.part9)) + estimate.part11 + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part9)), 0.0 + fitted.nest_registers * float(estimate.part10))"
+                        " max(0.0 + (float(bytes_of(I)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers)"
+                        " * float(cdiv(tile.p, estimate.part8)) + estimate.part10 + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part8)), 0.0 + fitted.nest_registers * float(estimate.part9))"
                     ),
                 ),
-                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part12", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part4 * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
-                        " (0.0 + 1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
-                        " estimate.part5 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part5 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part12 -"
-                        " min(min(estimate.part12, 255.0), estimate.part13)) * float(config.warps * gpu.warp_size) *"
+                        "(0.0 + float(estimate.part1) * (0.0 + estimate.part3 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if stride1.ids == 1 else 1.0) *"
+                        " float(bytes_of(I)))) * 1.0 / 1.0) + float(cdiv(P, tile.r)) *"
+                        " (0.0 + 1.0 * estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0 *"
+                        " estimate.part4 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part4 if stride1.rows == 1 else 1.0) * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part11 -"
+                        " min(min(estimate.part11, 255.0), estimate.part12)) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part1, cdiv(P, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "float(cdiv(1, gpu.sms)) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "config.stages if estimate.part8 > 1 else 1"),
-                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
-                ("estimate.part18", "min(min(estimate.part6, 4) if stride1.rows == 1 else 1, tile.r)"),
+                ("estimate.part14", "float(cdiv(1, gpu.sms)) * estimate.part13 / rate.clock"),
+                ("estimate.part15", "config.stages if estimate.part7 > 1 else 1"),
+                ("estimate.part16", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
+                ("estimate.part17", "min(min(estimate.part5, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part1) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part9) * 12) + estimate.part11 *"
+                        " (fitted.nest_issue * (float(cdiv(tile.p, estimate.part8) * 12) + estimate.part10 *"
                         " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part9), estimate.part7)) / 1.0)"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.p, estimate.part8), estimate.part6)) / 1.0)"
                         " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
-                        " (fitted.nest_issue * float(estimate.part10 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(estimate.part10) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part17)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part17)) / 1.0) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part8)))) +"
-                        " (fitted.nest_across_warps if estimate.part9 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part8)) else 0.0)) *"
+                        " (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0))) + float(cdiv(P, tile.r)) *"
+                        " (fitted.nest_issue * float(estimate.part9 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(estimate.part9) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part16)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.r, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part16)) / 1.0) +"
+                        " (0.0 + float(estimate.part9) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part7)))) +"
+                        " (fitted.nest_across_warps if estimate.part8 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part7)) else 0.0)) *"
                         " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part19 / rate.lanes /"
+                        "float(cdiv(1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 / rate.lanes /"
                         " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "max(float(cdiv(1, gpu.sms)) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
+                        " min(min(estimate.part11, 255.0), estimate.part12), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part16 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part15 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part22", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part21", "0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
                         "0.0 + float(estimate.part1) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))) + float(cdiv(P, tile.r))"
-                        " * estimate.part22 + 1.0 * estimate.part22"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1)))) + float(cdiv(P, tile.r))"
+                        " * estimate.part21 + 1.0 * estimate.part21"
                     ),
                 ),
-                ("estimate.part24", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part25", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
-                ("estimate.part26", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part27", "gcd(16, P, E + 1)"),
-                ("estimate.part28", "max(estimate.part27 if estimate.part27 < 16 else 1, 1)"),
+                ("estimate.part23", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part24", "cdiv(tiles(E + 1, tile.e), gpu.sms)"),
                 (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part28 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
-                        " if stride1.ids == 1 else 1, tile.p)"
-                    ),
+                    "estimate.part25",
+                    "fit(P, 1 if P <= 9 else min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256))",
                 ),
-                (
-                    "estimate.part30",
-                    "max(min(estimate.part29, min(tile.e * tile.p, tile.p) // (config.warps * gpu.warp_size)), 1)",
-                ),
+                ("estimate.part26", "float(max(P, 1)) / float(cdiv(max(P, 1), estimate.part25))"),
+                ("estimate.part27", "1.0 * estimate.part26 * float(bytes_of(I))"),
+                ("estimate.part28", "float(max(E + 1, 1)) / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part29", "gcd(16, P, E + 1)"),
+                ("estimate.part30", "max(estimate.part29 if estimate.part29 < 16 else 1, 1)"),
                 (
                     "estimate.part31",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part30, tile.p)))",
+                    (
+                        "min(min(estimate.part30 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        " if stride1.ids == 1 else 1, estimate.part25)"
+                    ),
                 ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part30))"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(estimate.part31, min(tile.e * estimate.part25, estimate.part25) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part33",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part32, estimate.part25)))",
+                ),
+                ("estimate.part34", "min(config.warps * gpu.warp_size, cdiv(estimate.part25, estimate.part32))"),
+                (
+                    "estimate.part35",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part31)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part32)) +"
-                        " float(cdiv(tile.p, estimate.part32) * estimate.part31) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part32)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part33)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(estimate.part25, estimate.part34)) +"
+                        " float(cdiv(estimate.part25, estimate.part34) * estimate.part33) + fitted.nest_registers *"
+                        " float(cdiv(estimate.part25, estimate.part34)))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part36",
                     (
-                        "(0.0 + float(cdiv(P, tile.p)) * (0.0 + estimate.part4 *"
+                        "(0.0 + float(cdiv(P, estimate.part25)) *"
+                        " (0.0 + estimate.part27 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part26 if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) *"
                         " (fitted.nest_l1_hit if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part26 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part26 if stride1.starts == 1 else 1.0) *"
+                        " 1.0) + 1.0 * (0.0 + 1.0 * estimate.part28 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part28 if stride1.starts == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - min(min(estimate.part33, 255.0), estimate.part13)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(cdiv(P, tile.p), 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part35 - min(min(estimate.part35, 255.0), estimate.part12)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(P, estimate.part25), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(estimate.part25) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "config.stages if estimate.part30 > 1 else 1"),
+                ("estimate.part37", "float(estimate.part24) * estimate.part36 / rate.clock"),
+                ("estimate.part38", "config.stages if estimate.part32 > 1 else 1"),
                 (
-                    "estimate.part37",
+                    "estimate.part39",
                     (
-                        "min(min(estimate.part28 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
+                        "min(min(estimate.part30 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4)"
                         " if stride1.starts == 1 else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part38",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(P, tile.p)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part32) * 6 + cdiv(tile.p, estimate.part32)"
-                        " * estimate.part31 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part32), estimate.part29)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part36 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part31))) / 1.0) +"
-                        " (0.0 + float(estimate.part31) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part30)))) +"
-                        " (fitted.nest_across_warps if estimate.part32 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part30)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    "float(estimate.part25 * config.warps * gpu.warp_size) * estimate.part38 / rate.lanes / rate.clock",
-                ),
-                (
                     "estimate.part40",
                     (
-                        "max(float(estimate.part25) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part33, 255.0), estimate.part13), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part36 - 1) * (0.0 + estimate.part3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(P, estimate.part25)) *"
+                        " (fitted.nest_issue * float(cdiv(estimate.part25, estimate.part34) * 6 +"
+                        " cdiv(estimate.part25, estimate.part34) * estimate.part33 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(estimate.part25, estimate.part34),"
+                        " estimate.part31)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part38 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part33))) / 1.0) +"
+                        " (0.0 + float(estimate.part33) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(estimate.part25, estimate.part32)))) +"
+                        " (fitted.nest_across_warps if estimate.part34 >"
+                        " min(gpu.warp_size, cdiv(estimate.part25, estimate.part32)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41",
+                    "float(estimate.part24 * config.warps * gpu.warp_size) * estimate.part40 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part42",
                     (
-                        "0.0 + float(cdiv(P, tile.p)) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part36 - 1)))) + 1.0 * estimate.part22"
+                        "max(float(estimate.part24) / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part35, 255.0), estimate.part12), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part38 - 1) * (0.0 + estimate.part27), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43",
+                    (
+                        "0.0 + float(cdiv(P, estimate.part25)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part38 - 1)))) + 1.0 *"
+                        " estimate.part21"
+                    ),
+                ),
+                ("estimate.part44", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.select_pass_crossings", "4.46"),
@@ -3056,9 +3392,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
@@ -3124,9 +3460,27 @@ DESCRIPTION = runtime.Description(
                     tensors=("ids", "starts"),
                     scalars=(),
                     values=(
-                        "P", "dtype(call.int)", "tile.e", "E", "divides(tile.e, E + 1)", "config.overlap",
-                        "cdiv(tile.p, 16)", "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1", "tile.p",
-                        "config.stages", "divides(tile.p, P)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "P",
+                        "dtype(call.int)",
+                        "tile.e",
+                        "E",
+                        "divides(tile.e, E + 1)",
+                        "config.overlap",
+                        (
+                            "cdiv(fit(P, 1 if P <= 9 else min(2 * gpu.tile //"
+                            " (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)), 16)"
+                        ),
+                        "gcd(16, P, E + 1) if gcd(16, P, E + 1) < 16 else 1",
+                        (
+                            "fit(P, 1 if P <= 9 else min(2 * gpu.tile //"
+                            " (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256))"
+                        ),
+                        "config.stages",
+                        (
+                            "divides(fit(P, 1 if P <= 9 else"
+                            " min(2 * gpu.tile // (next_power_of_2(E + 1) if E + 1 <= 9 else 1), 256)), P)"
+                        ),
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

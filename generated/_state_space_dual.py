@@ -197,7 +197,7 @@ def state_space_dual_chunked(
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
 
             # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-            old = tl.exp(-dt * tl.exp(log_rate)) * s
+            old = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634)) * s
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
             s_next = old + dt * x * k
@@ -475,7 +475,7 @@ def state_space_dual_chunked_staged(
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
 
             # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-            old = tl.exp(-dt * tl.exp(log_rate)) * s
+            old = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634)) * s
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
             s_next = old + dt * x * k
@@ -856,7 +856,7 @@ def state_space_dual_chunked_hopper_redo(
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
 
             # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-            old = tl.exp(-dt * tl.exp(log_rate)) * s
+            old = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634)) * s
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
             s_next = old + dt * x * k
@@ -963,7 +963,7 @@ def state_space_dual_loop(
         q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
 
         # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-        old = tl.exp(-dt * tl.exp(log_rate)) * s
+        old = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634)) * s
 
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
         s_next = old + dt * x * k
@@ -977,6 +977,175 @@ def state_space_dual_loop(
     # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
     last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d * last_stride_3
     tl.store(last_ptrs, s, h_mask & e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def state_space_dual_loop_hopper(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, first_ptr, y_ptr, last_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    y_stride_0, y_stride_1, y_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    BLOCK_E: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, EVEN_E: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr,
+    HAS_SKIP: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    y, last."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_E, BLOCK_D, 1, LANES, WARPS)
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.points_layout(WARPS)).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(in_range, "state_space_dual: 'cu' must start at 0, never decrease and end at or below N")
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 0, LAYOUT, INT)
+    e_mask = (e < E) | EVEN_E
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            y_ptrs = y_ptr + row * y_stride_0 + h * y_stride_1 + e * y_stride_2
+            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask)
+        return
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_E, BLOCK_D), LAYOUT)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = (e_2 < E) | EVEN_E
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    dt_ahead = tl.load(dt_ptr + t_3 * dt_stride_0 + h * dt_stride_1, t_mask_2, other=0.0)
+    x_ptrs_2 = x_ptr + t_3 * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+    x_ahead = tl.load(x_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    q_ptrs_2 = q_ptr + t_3 * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+    q_ahead = tl.load(q_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    for chunk in range(0, tiles):
+        dt_ahead_times_log_rate = -dt_ahead * (tl.exp(log_rate) * 1.4426950408889634)
+        vector_steps = hopper.share_steps(tl.exp2(dt_ahead_times_log_rate), BLOCK_T)
+        x = x_ahead.to(tl.float32)
+        vector_steps_2 = hopper.share_steps(dt_ahead * x, BLOCK_T)
+        vector_steps_3 = hopper.share_steps(skip * x, BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        q_2 = q_ahead.to(tl.float32)
+        q_steps = hopper.share_steps(q_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        dt_ahead = tl.load(dt_ptr + t_2 * dt_stride_0 + h * dt_stride_1, t_mask, other=0.0)
+        x_ptrs = x_ptr + t_2 * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x_ahead = tl.load(x_ptrs, t_mask & e_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        q_ptrs = q_ptr + t_2 * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q_ahead = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                q = hopper.load_step(q_steps, at, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+                old = vector * s
+                vector = hopper.load_step(vector_steps_2, at, 0, LAYOUT)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+                s_next = old + vector * k
+                t = tl.cast(first + at, INT)
+
+                # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+                total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_3, at, 0, LAYOUT)
+                y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+                tl.store(y_ptrs, (total + vector if HAS_SKIP else total).to(T), e_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                k = hopper.load_step(k_steps, step, 1, LAYOUT)
+                q = hopper.load_step(q_steps, step, 1, LAYOUT)
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+                old = vector * s
+                vector = hopper.load_step(vector_steps_2, step, 0, LAYOUT)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+                s_next = old + vector * k
+                t = tl.cast(first + step, INT)
+
+                # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+                total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
+                vector = hopper.load_step(vector_steps_3, step, 0, LAYOUT)
+                y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+                tl.store(y_ptrs, (total + vector if HAS_SKIP else total).to(T), e_mask)
+                s = s_next
+
+    # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -1084,7 +1253,7 @@ def state_space_dual_stepwise(
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
 
             # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-            old = tl.exp(-dt * tl.exp(log_rate)) * s_copies
+            old = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634)) * s_copies
 
             # Every thread has read what is about to be overwritten.
             tl.debug_barrier()
@@ -1135,4 +1304,4 @@ def state_space_dual_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="a01d84b18e2c")
+KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="47ab8c4e6ced")

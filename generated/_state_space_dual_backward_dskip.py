@@ -45,6 +45,106 @@ def state_space_dual_backward_dskip(
     return KERNEL((dy, x, dt, log_rate, k, q, cu, skip, first, dskip), (), ())
 
 
+@triton.jit(do_not_specialize=["checkers", "points", "N", "split_t", "split_e", "B"])
+def state_space_dual_backward_dskip_tokens_split_partials(
+    dy_ptr, x_ptr, cu_ptr, partial_sum_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    cu_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    e_part_tiles, t_part_tiles, G, R, E, checkers, points, N, split_t, split_e, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr,
+    ONE_T_TILE: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, ONE_E_TILE: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "state_space_dual_backward_dskip: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // e_part_tiles // t_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < G * R
+    t_part = pid // e_part_tiles % t_part_tiles
+    e_part = pid % e_part_tiles
+    kl.pdl_wait(OVERLAP)
+    t_first = t_part * BLOCK_T
+    t_end = t_first + BLOCK_T if ONE_T_TILE else N
+    t_step = BLOCK_T if ONE_T_TILE else split_t * BLOCK_T
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
+    e_first = e_part * BLOCK_E
+    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN)
+    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    for t_start in tl.range(t_first, t_end, t_step, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < N
+        for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+            # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
+            dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0 + h * dy_stride_1, ALIGN) + e * dy_stride_2
+            dy_mask = t_mask & h_mask & e_mask & (t < cu)
+            dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+            x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + e * x_stride_2
+            x_mask = t_mask & h_mask & e_mask & (t < cu)
+            x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.where(t_mask & e_mask & (t < cu), total_acc + dy * x, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_ptrs = (
+        partial_sum_ptr + t_part * partial_sum_stride_0 + e_part * partial_sum_stride_1 + h * partial_sum_stride_2
+    )
+    tl.store(partial_sum_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["split_t", "split_e"])
+def state_space_dual_backward_dskip_tokens_split_merge(
+    dskip_ptr, partial_sum_ptr,
+    dskip_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    G, R, split_t, split_e,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_T_PARTS: tl.constexpr,
+    BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DSKIP: tl.constexpr,
+):
+    """Merges the partial results. Writes dskip."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :]
+    h_mask = (h < G * R) | EVEN_H
+    t_parts = tl.arange(0, BLOCK_T_PARTS).to(INT)[:, None, None]
+    t_parts_mask = t_parts < split_t
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[None, :, None]
+    e_parts_mask = e_parts < split_e
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + t_parts * partial_sum_stride_0 + e_parts * partial_sum_stride_1 + h * partial_sum_stride_2
+    )
+    partial_sum = tl.load(partial_sum_ptrs, t_parts_mask & e_parts_mask & h_mask)
+
+    # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
+    partial_sum_term = tl.where(t_parts_mask & e_parts_mask, partial_sum, 0.0)
+    total = tl.sum(tl.sum(partial_sum_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_term, tl.sum)
+    if HAS_DSKIP:
+        # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
+        tl.store(dskip_ptr + h * dskip_stride_0, total, h_mask)
+
+
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_b", "split_e"])
 def state_space_dual_backward_dskip_split_partials(
     dy_ptr, x_ptr, cu_ptr, partial_sum_ptr,
@@ -55,7 +155,7 @@ def state_space_dual_backward_dskip_split_partials(
     e_part_tiles, b_part_tiles, G, R, E, checkers, points, N, B, split_b, split_e,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_B: tl.constexpr,
     ONE_B_TILE: tl.constexpr, ALIGN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_B: tl.constexpr,
-    ONE_E_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    STAGES: tl.constexpr, ONE_E_TILE: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     checker = tl.program_id(0).to(INT)
@@ -96,27 +196,24 @@ def state_space_dual_backward_dskip_split_partials(
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in range(t_first, t_end, BLOCK_T):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < cu_next
             for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
                 # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
                 dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0 + h * dy_stride_1, ALIGN) + e * dy_stride_2
-                dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
                 dy_mask = t_mask & h_mask & b_mask & e_mask
                 dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
                 x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + e * x_stride_2
-                x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
                 x_mask = t_mask & h_mask & b_mask & e_mask
                 x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
                 total_acc = tl.where(t_mask & b_mask & e_mask, total_acc + dy * x, total_acc)
     total_acc_sum = tl.sum(tl.sum(total_acc, 3, keep_dims=True), 2, keep_dims=True)
-    total = tl.sum(total_acc_sum, 0, keep_dims=True)
+    total = kl.at_once(tl.sum(total_acc_sum, 0, keep_dims=True), total_acc, tl.sum)
     partial_sum_ptrs = (
         partial_sum_ptr + b_part * partial_sum_stride_0 + e_part * partial_sum_stride_1 + h * partial_sum_stride_2
     )
@@ -147,8 +244,9 @@ def state_space_dual_backward_dskip_split_merge(
     partial_sum = tl.load(partial_sum_ptrs, b_parts_mask & e_parts_mask & h_mask)
 
     # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
-    mask = b_parts_mask & e_parts_mask
-    total = tl.sum(tl.sum(tl.where(mask, partial_sum, 0.0), 1, keep_dims=True), 0, keep_dims=True)
+    partial_sum_term = tl.where(b_parts_mask & e_parts_mask, partial_sum, 0.0)
+    total = tl.sum(tl.sum(partial_sum_term, 1, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, partial_sum_term, tl.sum)
     if HAS_DSKIP:
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         tl.store(dskip_ptr + h * dskip_stride_0, total, h_mask)
@@ -196,25 +294,22 @@ def state_space_dual_backward_dskip_row(
     # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
     total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E), tl.float32)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < cu_next
 
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0 + h * dy_stride_1, ALIGN) + e * dy_stride_2
-        dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
         dy_mask = t_mask & h_mask & b_mask & e_mask
         dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
         x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + e * x_stride_2
-        x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
         x_mask = t_mask & h_mask & b_mask & e_mask
         x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc = tl.where(t_mask & b_mask & e_mask, total_acc + dy * x, total_acc)
     total_acc_sum = tl.sum(tl.sum(total_acc, 3, keep_dims=True), 2, keep_dims=True)
-    total = tl.sum(total_acc_sum, 0, keep_dims=True)
+    total = kl.at_once(tl.sum(total_acc_sum, 0, keep_dims=True), total_acc, tl.sum)
     if HAS_DSKIP:
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         tl.store(dskip_ptr + h * dskip_stride_0, total, h_mask, eviction_policy=EVICT_STORES)
@@ -261,30 +356,27 @@ def state_space_dual_backward_dskip_looped(
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in range(t_first, t_end, BLOCK_T):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in range(0, t_longest, BLOCK_T):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < cu_next
             for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
                 # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
                 dy_ptrs = dy_ptr + kl.multiple_of(t * dy_stride_0 + h * dy_stride_1, ALIGN) + e * dy_stride_2
-                dy_ptrs = tl.broadcast_to(dy_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
                 dy_mask = t_mask & h_mask & b_mask & e_mask
                 dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
                 x_ptrs = x_ptr + kl.multiple_of(t * x_stride_0 + h * x_stride_1, ALIGN) + e * x_stride_2
-                x_ptrs = tl.broadcast_to(x_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B, BLOCK_E))
                 x_mask = t_mask & h_mask & b_mask & e_mask
                 x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
                 total_acc = tl.where(t_mask & b_mask & e_mask, total_acc + dy * x, total_acc)
     total_acc_sum = tl.sum(tl.sum(total_acc, 3, keep_dims=True), 2, keep_dims=True)
-    total = tl.sum(total_acc_sum, 0, keep_dims=True)
+    total = kl.at_once(tl.sum(total_acc_sum, 0, keep_dims=True), total_acc, tl.sum)
     if HAS_DSKIP:
         # dskip[h] = sum(e, b < B, t in cu[b]..cu[b + 1]: dy[t, h, e] * x[t, h, e])
         tl.store(dskip_ptr + h * dskip_stride_0, total, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dskip, DESCRIPTION, digest="a5e432129f7f")
+KERNEL = runtime.Kernel(state_space_dual_backward_dskip, DESCRIPTION, digest="026bd27faf17")

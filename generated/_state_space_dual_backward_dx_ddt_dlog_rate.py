@@ -219,7 +219,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked(
                 dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # let old = t2 * s[b, t - 1, h, e, d]
                 old = t2 * s
@@ -481,7 +481,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged(
                 dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # let old = t2 * s[b, t - 1, h, e, d]
                 old = t2 * s
@@ -837,7 +837,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_redo(
                 dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # let old = t2 * s[b, t - 1, h, e, d]
                 old = t2 * s
@@ -903,6 +903,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked(
     ds_checkpoints_offset = h * ds_checkpoints_stride_1
     ds_checkpoints_offset_2 = d * ds_checkpoints_stride_2
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
     readout_6_offset = d * readout_6_stride_2
     for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
         number = tiles - 1 - chunk_2
@@ -923,8 +924,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
-        logs = -dt * tl.exp(log_rate)
-        t2 = tl.exp(logs)
+        t2 = tl.exp2(-dt * log_rate_term)
         scalar = tl.where(t_mask, t2, 0.0)
 
         # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
@@ -937,7 +937,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked(
         dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
 
         # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
-        logs = kl.log2_decays(tl.where(t_mask, logs, 0.0))
+        logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
         decays = kl.decays_between(logs, 1, True)
         ds_in = ds.to(T)
         from_start = kl.decay_from_start(logs, 1, True)
@@ -1006,7 +1006,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked(
                 dold = ds + dy * q
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * log_rate_term)
 
                 # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
                 ds_next = dold * t2
@@ -1064,8 +1064,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged_factors(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
 
     # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
-    t2 = -dt * tl.exp(log_rate)
-    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
     decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
     tl.store(ptrs, decay)
 
@@ -1076,7 +1075,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged_factors(
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
         + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
     )
-    t2 = tl.exp(t2)
+    t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
     scalar = tl.where(t_mask, t2, 0.0)
     tl.store(ptrs, scalar)
     ptrs = (
@@ -1315,7 +1314,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged(
                 dold = ds + dy * q
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
                 ds_next = dold * t2
@@ -1386,8 +1385,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_factors(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
 
     # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
-    t2 = -dt * tl.exp(log_rate)
-    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
     decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
     hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
 
@@ -1396,7 +1394,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_factors(
         chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
         + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
     )
-    t2 = tl.exp(t2)
+    t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
     scalar = tl.where(t_mask, t2, 0.0)
     hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
     chunk_vectors_2_first = (
@@ -1719,7 +1717,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_redo(
                 dold = ds + dy * q
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
                 # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
                 ds_next = dold * t2
@@ -1789,8 +1787,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
 
     # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
-    t2 = -dt * tl.exp(log_rate)
-    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
     decays = kl.decays_between(logs, 1, False)
     scale = tl.where(t_mask, dt, 0.0)
     scales = scale.T
@@ -1801,7 +1798,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks(
     x_2 = tl.load(x_ptrs_2, t_mask & e_mask_2, other=0.0)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-    t2 = tl.exp(t2)
+    t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
     scale_2 = tl.where(t_mask, t2, 0.0)
     decays_2 = kl.decays_between(logs, 1, True)
     inside = kl.pairs_around(
@@ -1883,17 +1880,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks(
         # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
         tl.store(ddt_ptr + t * ddt_stride_0 + h * ddt_stride_1, total_3 - t4 * tl.exp(log_rate), t_mask)
     if HAS_DDT:
-        probe += tl.sum(tl.where(t_mask, total_3, 0.0), 1, keep_dims=True)
-        total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
-        probe += total_sum
-        t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
-        probe += t_mask_sum
+        probe += tl.where(t_mask, total_3, 0.0)
+        total_term = tl.where(t_mask, total_4, 0.0)
+        probe += total_term
+        product_term = tl.where(t_mask, product + total_4, 0.0)
+        probe += product_term
     readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1
     tl.store(readout_7_ptrs, product + total_4, t_mask)
-    total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
-    probe += total_sum
-    t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
-    probe += t_mask_sum
+    total_term = tl.where(t_mask, total_4, 0.0)
+    probe += total_term
+    product_term = tl.where(t_mask, product + total_4, 0.0)
+    probe += product_term
     is_redone_3_index = cu // tile_t + b + chunk
 
     # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
@@ -1922,12 +1919,13 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
     FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, SLOTS: tl.constexpr, WIDTH_3: tl.constexpr, T_OR_F32: tl.constexpr,
     HEIGHT_2: tl.constexpr, R: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SKIP: tl.constexpr, HAS_DX: tl.constexpr, HAS_DDT: tl.constexpr,
+    HAS_DX: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_DDT: tl.constexpr,
     k_desc, q_desc, x_desc, dy_desc, s_checkpoints_2_desc, ds_checkpoints_desc,
 ):
     """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
     Writes dx, ddt, readout_7."""
     LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
     pid = tl.program_id(0).to(INT)
     slot = pid // h_tiles
     h = pid % h_tiles
@@ -1974,6 +1972,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
     values_slot = hopper.tiles(values, 0)
     hopper.wait_full(keys, 0, True)
     keys_slot_2 = hopper.tiles(keys, 0)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t_2 = cu + steps
+    t_mask_2 = steps < cu_next - cu
     q = values_slot[1].load(LAYOUT)
     k = values_slot[0].load(LAYOUT)
     total_2 = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
@@ -1981,8 +1982,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
 
     # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
-    t2 = -dt * tl.exp(log_rate)
-    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
     decays = kl.decays_between(logs, 1, False)
     scale = tl.where(t_mask, dt, 0.0)
     scales = kl.transposed(scale)
@@ -1990,7 +1990,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     keys_slot_wgmma_now = kl.wgmma_now(keys_slot_2[1], keys_slot_2[0].permute((1, 0)), None, LAYOUT)
-    t2 = tl.exp(t2)
+    t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
     scale_2 = tl.where(t_mask, t2, 0.0)
     scale_times_scales = products * keys_slot_wgmma_now * scale_2 * scales
     decays_2 = kl.decays_between(logs, 1, True)
@@ -2029,17 +2029,29 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
         later += tl.sum(entering_2 * dy * scale_2, 1, keep_dims=True)
         read = kl.wgmma_now(scores_2, keys_slot[1], entering * from_start, LAYOUT)
         read_2 = kl.wgmma_now(scores, keys_slot[0], entering_2 * from_start_2, LAYOUT)
+        if HAS_DX:
+            e = first_2 + hopper.lanes(BLOCK_E, 1, BY_ROWS, INT)
+
+            # let t3 = sum(d: dold * k[t, h // R, d])
+            dx_ptrs = dx_ptr + t_2 * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2
+            t3 = read + total_2 * dy.to(tl.float32)
+            dx_out = (t3 * dt + dy.to(tl.float32) * skip if HAS_SKIP else t3 * dt).to(T)
+            e_mask = e < E
+
+            # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+            tl.store(dx_ptrs, gl.convert_layout(dx_out, BY_ROWS), t_mask_2 & e_mask)
+        if HAS_DX:
+            e = first_2 + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+            e_mask = e < E
+
+            # let t3 = sum(d: dold * k[t, h // R, d])
+            t3 = read + total_2 * dy.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & e_mask, t3, 0.0), 1, keep_dims=True)
         e = first_2 + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+        e_mask = e < E
 
         # let t3 = sum(d: dold * k[t, h // R, d])
         t3 = read + total_2 * dy.to(tl.float32)
-        e_mask = e < E
-        if HAS_DX:
-            # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
-            dx_out = (t3 * dt + dy.to(tl.float32) * skip if HAS_SKIP else t3 * dt).to(T)
-            tl.store(dx_ptr + t * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2, dx_out, t_mask & e_mask)
-        if HAS_DX:
-            probe += tl.sum(tl.where(t_mask & e_mask, t3, 0.0), 1, keep_dims=True)
 
         # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
         total = tl.sum(tl.where(e_mask, t3 * x.to(tl.float32), 0.0), 1, keep_dims=True)
@@ -2070,17 +2082,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
         # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
         tl.store(ddt_ptr + t * ddt_stride_0 + h * ddt_stride_1, total_3 - t4 * tl.exp(log_rate), t_mask)
     if HAS_DDT:
-        probe += tl.sum(tl.where(t_mask, total_3, 0.0), 1, keep_dims=True)
-        total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
-        probe += total_sum
-        t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
-        probe += t_mask_sum
+        probe += tl.where(t_mask, total_3, 0.0)
+        total_term = tl.where(t_mask, total_4, 0.0)
+        probe += total_term
+        product_term = tl.where(t_mask, product + total_4, 0.0)
+        probe += product_term
     readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1
     tl.store(readout_7_ptrs, product + total_4, t_mask)
-    total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
-    probe += total_sum
-    t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
-    probe += t_mask_sum
+    total_term = tl.where(t_mask, total_4, 0.0)
+    probe += total_term
+    product_term = tl.where(t_mask, product + total_4, 0.0)
+    probe += product_term
     is_redone_3_index = cu // tile_t + b + chunk
 
     # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
@@ -2170,6 +2182,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
 
     # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
     skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
     for chunk in range(0, tiles):
         is_redone_3_index = cu // tile_t + b + chunk
@@ -2213,7 +2226,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo(
                     k = tl.load(k_ptrs, d_mask).to(tl.float32)
 
                     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                    t2 = tl.exp(-dt * tl.exp(log_rate))
+                    t2 = tl.exp2(-dt * log_rate_term)
 
                     # let old = t2 * s[b, t - 1, h, e, d]
                     old = t2 * s
@@ -2240,7 +2253,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo(
                     dold = ds + dy * q
 
                     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                    t2 = tl.exp(-dt * tl.exp(log_rate))
+                    t2 = tl.exp2(-dt * log_rate_term)
 
                     # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
                     ds_next = dold * t2
@@ -2273,11 +2286,12 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo(
                 total = tl.sum(tl.where(e_mask, t3 * x, 0.0), 0, keep_dims=True)
 
                 # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-                mask_sum = tl.sum(tl.where(e_mask & d_mask, dold * s, 0.0), 1, keep_dims=True)
-                total_2 = tl.sum(mask_sum, 0, keep_dims=True)
+                dold_term = tl.where(e_mask & d_mask, dold * s, 0.0)
+                mask_sum = tl.sum(tl.sum(dold_term, 1, keep_dims=True), 0, keep_dims=True)
+                total_2 = kl.at_once(mask_sum, dold_term, tl.sum)
 
                 # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-                t2 = tl.exp(-dt * tl.exp(log_rate))
+                t2 = tl.exp2(-dt * log_rate_term)
 
                 # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
                 t4 = total_2 * t2
@@ -2354,65 +2368,69 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
     readout_7_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
-    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b = tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    t = tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = (t < N) | EVEN_T
     if OVERLAP == "prefetch":
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
-        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            kl.prefetch(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0, pid_h == 0)
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+            kl.prefetch(dt_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_2 = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+    readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & (t < cu_2))
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+    dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu_2), eviction_policy=EVICT)
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
-        readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
-        readout_7_ptrs = tl.broadcast_to(readout_7_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
-
-        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-        t4 = readout_7 * t2
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
 
     # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
     cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
-    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
+    total = tl.sum(cu_next_term, 1, keep_dims=True)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    t2 = tl.exp(-dt * tl.exp(log_rate))
+
+    # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+    t4 = readout_7 * t2
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total_2 = tl.sum(tl.where(t_mask & (t < cu_2), t4 * dt, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -2487,23 +2505,350 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
     readout_7_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    want_dlog_rate: tl.constexpr, H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    if OVERLAP == "prefetch":
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+    kl.pdl_wait(OVERLAP)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    total_acc = tl.zeros((1, BLOCK_B), INT)
+    for b_start in tl.range(0, kl.multiple_of(B, ALIGN), BLOCK_B, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    for t_start in tl.range(0, N, BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+        readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_7 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+    total_2 = tl.sum(total_acc, 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "split_r"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_partials(
+    readout_6_ptr, readout_5_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    r_part_tiles, d_tiles, g_tiles, G, D, R, N, split_r,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // r_part_tiles // d_tiles
+    pid_t = pid_g // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g = pid_g % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid // r_part_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    r_part = pid % r_part_tiles
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else R
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r_mask = r < R
+
+        # let h2 = g * R + r
+        h2 = g * R + r
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+            + d * readout_6_stride_2
+        )
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+            + d * readout_5_stride_2
+        )
+        readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total_acc = tl.where(r_mask, total_acc + readout_6, total_acc)
+
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_5, total_acc_2)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = r_part * partial_sum_stride_0 + t * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + g * partial_sum_stride_2, ALIGN)
+        + d * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, t_mask & g_mask & d_mask)
+    partial_sum_2_offset = r_part * partial_sum_2_stride_0 + t * partial_sum_2_stride_1
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(partial_sum_2_offset + g * partial_sum_2_stride_2, ALIGN)
+        + d * partial_sum_2_stride_3
+    )
+    tl.store(partial_sum_2_ptrs, total_2, t_mask & g_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "split_b", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_partials_2(
+    cu_ptr, partial_sum_3_ptr,
+    cu_stride_0, partial_sum_3_stride_0,
+    B, split_b, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, B_SECTORS: tl.constexpr, ALIGN: tl.constexpr,
+    ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_B: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum_3."""
+    b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_sector = b_part * BLOCK_B + tl.arange(0, B_SECTORS).to(INT) * 16
+        cu_next_ptrs_2 = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs_2, b_sector < kl.multiple_of(B, ALIGN))
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, b_sector < kl.multiple_of(B, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else kl.multiple_of(B, ALIGN)
+    b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
+    total_acc = tl.zeros((BLOCK_B,), INT)
+    for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask, other=0, eviction_policy=EVICT).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0, eviction_policy=EVICT).to(INT), N)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_3_ptrs = partial_sum_3_ptr + b_part * partial_sum_3_stride_0
+    tl.store(tl.broadcast_to(partial_sum_3_ptrs, (1,)), total.to(INT))
+
+
+@triton.jit(do_not_specialize=["N", "B", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_partials_3(
+    dt_ptr, log_rate_ptr, cu_ptr, readout_7_ptr, partial_sum_4_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, readout_7_stride_0, readout_7_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1,
+    t_part_tiles, G, R, N, B, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, H_SECTORS: tl.constexpr, ONE_T_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum_4."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    t_part = pid % t_part_tiles
+    if OVERLAP == "prefetch":
+        t_2 = t_part * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask_2 = t_2 < N
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_h == 0) & (t_part == 0))
+        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+        dt_ptrs_2 = dt_ptr + kl.multiple_of(t_2 * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+        kl.prefetch(dt_ptrs_2, t_mask_2 & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+        kl.prefetch(log_rate_ptrs, (h_sector < kl.multiple_of(G * R, ALIGN)) & (t_part == 0))
+    kl.pdl_wait(OVERLAP)
+    t_first = t_part * BLOCK_T
+    t_end = t_first + BLOCK_T if ONE_T_TILE else N
+    t_step = BLOCK_T if ONE_T_TILE else split_t * BLOCK_T
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for t_start in tl.range(t_first, t_end, t_step, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+        readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_7 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_4_ptrs = (
+        partial_sum_4_ptr + kl.multiple_of(t_part * partial_sum_4_stride_0, ALIGN) + h * partial_sum_4_stride_1
+    )
+    tl.store(partial_sum_4_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["N", "split_r", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_merge(
+    cu_ptr, dk_ptr, dq_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    d_tiles, g_tiles, G, D, N, split_r, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Merges the partial results. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // d_tiles // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+    t_mask = t < N
+    pid_g = pid // d_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    g_mask = g < G
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < D) | EVEN_D
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[:, None, None, None]
+    r_parts_mask = r_parts < split_r
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g == 0) & (pid_d == 0))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    partial_sum_ptrs = (
+        partial_sum_ptr + r_parts * partial_sum_stride_0 + t * partial_sum_stride_1 + g * partial_sum_stride_2
+        + d * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, r_parts_mask & t_mask & g_mask & d_mask & (t < cu))
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + r_parts * partial_sum_2_stride_0 + t * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+        + d * partial_sum_2_stride_3
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, r_parts_mask & t_mask & g_mask & d_mask & (t < cu))
+
+    # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+    partial_sum_2_term = tl.where(r_parts_mask, partial_sum_2, 0.0)
+    total, total_2 = kl.sum_both(tl.where(r_parts_mask, partial_sum, 0.0), partial_sum_2_term, 0)
+    if HAS_DK:
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        dk_ptrs = dk_ptr + t * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2
+        tl.store(dk_ptrs, tl.where(t < cu, total, 0.0).to(T), t_mask & g_mask & d_mask)
+    if HAS_DQ:
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        dq_ptrs = dq_ptr + t * dq_stride_0 + g * dq_stride_1 + d * dq_stride_2
+        tl.store(dq_ptrs, tl.where(t < cu, total_2, 0.0).to(T), t_mask & g_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["split_b", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_merge_2(
+    log_rate_ptr, dlog_rate_ptr, partial_sum_3_ptr, partial_sum_4_ptr,
+    log_rate_stride_0, dlog_rate_stride_0, partial_sum_3_stride_0, partial_sum_4_stride_0, partial_sum_4_stride_1,
+    G, R, split_b, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B_PARTS: tl.constexpr,
+    BLOCK_T_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+):
+    """Merges the partial results. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < G * R) | EVEN_H
+    b_parts = tl.arange(0, BLOCK_B_PARTS).to(INT)[None, :]
+    b_parts_mask = b_parts < split_b
+    t_parts = tl.arange(0, BLOCK_T_PARTS).to(INT)[:, None]
+    t_parts_mask = t_parts < split_t
+    kl.pdl_wait(OVERLAP)
+    partial_sum_3_ptrs = partial_sum_3_ptr + b_parts * partial_sum_3_stride_0
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, b_parts_mask, other=0).to(INT)
+    partial_sum_4_ptrs = partial_sum_4_ptr + t_parts * partial_sum_4_stride_0 + h * partial_sum_4_stride_1
+    partial_sum_4 = tl.load(partial_sum_4_ptrs, t_parts_mask & h_mask)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total = tl.sum(tl.where(b_parts_mask, tl.cast(partial_sum_3, INT), 0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(t_parts_mask, partial_sum_4, 0.0), 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_segments(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_7_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_7_stride_0,
+    readout_7_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dlog_rate: tl.constexpr, H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
     if OVERLAP == "prefetch":
-        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
@@ -2517,18 +2862,15 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
         # for b < B, t in cu[b]..cu[b + 1]:
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
             readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
-            readout_7_ptrs = tl.broadcast_to(readout_7_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-            dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
@@ -2543,12 +2885,498 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_acc_sum = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_2 = kl.at_once(total_acc_sum, total_acc_2, tl.sum)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_segments_segments(
+    cu_ptr, dk_ptr, dq_ptr, readout_6_ptr, readout_5_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    b_tiles, d_tiles, G, D, R, B, N,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // b_tiles // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
+    g_mask = g < G
+    pid_d = pid // b_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                dk_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                dq_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_6_ptrs = (
+                readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+                + d * readout_6_stride_2
+            )
+            readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask).to(tl.float32)
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+                + d * readout_5_stride_2
+            )
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask).to(tl.float32)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_6, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_5, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk_out = tl.where(b < B, total, 0.0).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq_out = tl.where(b < B, total_2, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "split_b", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split_partials(
+    cu_ptr, partial_sum_ptr,
+    cu_stride_0, partial_sum_stride_0,
+    B, split_b, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, B_SECTORS: tl.constexpr, ALIGN: tl.constexpr,
+    ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_B: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_sector = b_part * BLOCK_B + tl.arange(0, B_SECTORS).to(INT) * 16
+        cu_next_ptrs_2 = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs_2, b_sector < kl.multiple_of(B, ALIGN))
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, b_sector < kl.multiple_of(B, ALIGN))
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else kl.multiple_of(B, ALIGN)
+    b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
+    total_acc = tl.zeros((BLOCK_B,), INT)
+    for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask, other=0, eviction_policy=EVICT).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0, eviction_policy=EVICT).to(INT), N)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + b_part * partial_sum_stride_0
+    tl.store(tl.broadcast_to(partial_sum_ptrs, (1,)), total.to(INT))
+
+
+@triton.jit(do_not_specialize=["B", "split_b2", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split_partials_2(
+    dt_ptr, log_rate_ptr, cu_ptr, readout_7_ptr, partial_sum_2_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, readout_7_stride_0, readout_7_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
+    b_part_tiles, G, R, B, split_b2, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b_part = pid % b_part_tiles
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else kl.multiple_of(B, ALIGN)
+    b_step = BLOCK_B if ONE_B_TILE else split_b2 * BLOCK_B
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for b_start in range(b_first, b_end, b_step):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
+            readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+            readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+            t4 = readout_7 * t2
+
+            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0, ALIGN) + h * partial_sum_2_stride_1
+    )
+    tl.store(partial_sum_2_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["split_b", "split_b2"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split_merge(
+    log_rate_ptr, dlog_rate_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    log_rate_stride_0, dlog_rate_stride_0, partial_sum_stride_0, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    G, R, split_b, split_b2,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B_PARTS: tl.constexpr,
+    BLOCK_B_PARTS_2: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+):
+    """Merges the partial results. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < G * R) | EVEN_H
+    b_parts = tl.arange(0, BLOCK_B_PARTS).to(INT)[None, :]
+    b_parts_mask = b_parts < split_b
+    b_parts_2 = tl.arange(0, BLOCK_B_PARTS_2).to(INT)[:, None]
+    b_parts_mask_2 = b_parts_2 < split_b2
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + b_parts * partial_sum_stride_0
+    partial_sum = tl.load(partial_sum_ptrs, b_parts_mask, other=0).to(INT)
+    partial_sum_2_ptrs = partial_sum_2_ptr + b_parts_2 * partial_sum_2_stride_0 + h * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, b_parts_mask_2 & h_mask)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total = tl.sum(tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(b_parts_mask_2, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split(
+    cu_ptr, dk_ptr, dq_ptr, readout_6_ptr, readout_5_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, BLOCK_R: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_g = pid_d // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_6_ptrs = (
+                readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+                + d * readout_6_stride_2
+            )
+            readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+                + d * readout_5_stride_2
+            )
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_6, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_5, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            tl.store(dk_ptrs, tl.where(b < B, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            tl.store(
+                dq_ptrs, tl.where(b < B, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+            )
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_row(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_7_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_7_stride_0,
+    readout_7_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    if OVERLAP == "prefetch":
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < cu_next
+        readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+        readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_7 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_row_2(
+    cu_ptr, dk_ptr, dq_ptr, readout_6_ptr, readout_5_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_g = pid_d // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+
+    # let h2 = g * R + r
+    h2 = g * R + r
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+            + d * readout_6_stride_2
+        )
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+            + d * readout_5_stride_2
+        )
+        readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask).to(tl.float32)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total, total_2 = kl.sum_both(tl.where(r_mask, readout_6, 0.0), tl.where(r_mask, readout_5, 0.0), 2)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            tl.store(dk_ptrs, tl.where(b < B, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            tl.store(
+                dq_ptrs, tl.where(b < B, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+            )
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
@@ -2597,7 +3425,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan_totals(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
+        t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.broadcast_to(tl.where(t_mask, t2, 1.0), (BLOCK_T, BLOCK_E, BLOCK_D))
         decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
@@ -2723,9 +3551,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2741,9 +3569,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
             + (
                 t - cu
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2752,7 +3580,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
+        t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
         decay = tl.broadcast_to(tl.where(t_mask, t2, 1.0), (BLOCK_T, BLOCK_E, BLOCK_D))
 
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
@@ -2772,9 +3600,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2788,9 +3616,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2846,9 +3674,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2868,7 +3696,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
         k = tl.load(k_ptrs, d_mask).to(tl.float32)
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-        t2 = tl.exp(-dt * tl.exp(log_rate))
+        t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
 
         # let old = t2 * s[b, t - 1, h, e, d]
         old = t2 * s
@@ -2878,9 +3706,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
         s_checkpoints_index = (
             t - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -2895,9 +3723,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
             & (
                 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2910,9 +3738,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -2922,6 +3750,227 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
         s_checkpoints_mask = e_mask & d_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
         tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
         s = s_next
+
+
+@gluon.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_loop_hopper(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
+    e_tiles, h_tiles, E, D, N, B,
+    BLOCK_E: tl.constexpr, BLOCK_D: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, UNROLLED: tl.constexpr,
+):
+    """Each warp keeps whole lines of the state in registers, and reads each step's vectors from shared memory. Writes
+    s_checkpoints."""
+    LAYOUT: tl.constexpr = hopper.state_layout(BLOCK_E, BLOCK_D, 1, LANES, WARPS)
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 0, LAYOUT, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = hopper.spread(first_float32, (BLOCK_E, BLOCK_D), LAYOUT)
+    E_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_E, WARPS)
+    e_2 = pid_e * BLOCK_E + hopper.lanes(BLOCK_E, 1, E_LAYOUT, INT)
+    e_mask_2 = e_2 < E
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    dt_ahead = tl.load(dt_ptr + t_3 * dt_stride_0 + h * dt_stride_1, t_mask_2, other=0.0)
+    x_ptrs_2 = x_ptr + t_3 * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+    x_ahead = tl.load(x_ptrs_2, t_mask_2 & e_mask_2, other=0.0)
+    D_LAYOUT: tl.constexpr = hopper.vectors_layout(BLOCK_T, BLOCK_D, WARPS)
+    d_2 = hopper.lanes(BLOCK_D, 1, D_LAYOUT, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    steps_2 = 0 * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+    t_3 = cu + steps_2
+    t_mask_2 = steps_2 < cu_next - cu
+    k_ptrs_2 = k_ptr + t_3 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+    k_ahead = tl.load(k_ptrs_2, t_mask_2 & d_mask_2, other=0.0)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+    cu_plus_b = (
+        (
+            cu
+            >> tl.where(
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                tl.where(
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                    tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                )
+            )
+        )
+        + b
+    )
+    s_checkpoints_offset = e * s_checkpoints_stride_2
+    s_checkpoints_offset_2 = d * s_checkpoints_stride_3
+    for chunk in range(0, tiles):
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        t2_2 = tl.exp2(-dt_ahead * (tl.exp(log_rate) * 1.4426950408889634))
+        t2_steps = hopper.share_steps(t2_2, BLOCK_T)
+        x = x_ahead.to(tl.float32)
+        vector_steps = hopper.share_steps(dt_ahead * x, BLOCK_T)
+        k_2 = k_ahead.to(tl.float32)
+        k_steps = hopper.share_steps(k_2, BLOCK_T)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, E_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        dt_ahead = tl.load(dt_ptr + t_2 * dt_stride_0 + h * dt_stride_1, t_mask, other=0.0)
+        x_ptrs = x_ptr + t_2 * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x_ahead = tl.load(x_ptrs, t_mask & e_mask_2, other=0.0)
+        steps = (chunk + 1) * BLOCK_T + hopper.lanes(BLOCK_T, 0, D_LAYOUT, INT)
+        t_2 = cu + steps
+        t_mask = steps < cu_next - cu
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k_ahead = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        count = tl.cast(end - first, tl.int32)
+        whole = count // UNROLLED * UNROLLED
+        for group in range(0, whole, UNROLLED):
+            for step in tl.static_range(UNROLLED):
+                at = group + step
+                k = hopper.load_step(k_steps, at, 1, LAYOUT)
+                t2 = hopper.load_step(t2_steps, at, 0, LAYOUT)
+
+                # let old = t2 * s[b, t - 1, h, e, d]
+                old = t2 * s
+                vector = hopper.load_step(vector_steps, at, 0, LAYOUT)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s_next = old + vector * k
+                t = tl.cast(first + at, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = e_mask & d_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
+        if UNROLLED > 1:
+            for step in range(whole, count):
+                k = hopper.load_step(k_steps, step, 1, LAYOUT)
+                t2 = hopper.load_step(t2_steps, step, 0, LAYOUT)
+
+                # let old = t2 * s[b, t - 1, h, e, d]
+                old = t2 * s
+                vector = hopper.load_step(vector_steps, step, 0, LAYOUT)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s_next = old + vector * k
+                t = tl.cast(first + step, INT)
+                s_checkpoints_index = (
+                    t - cu
+                    >> tl.where(
+                        (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                        tl.where(
+                            (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                            tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                        )
+                    )
+                )
+                s_checkpoints_index = cu_plus_b + s_checkpoints_index
+                s_checkpoints_ptrs = (
+                    s_checkpoints_ptr + s_checkpoints_index * s_checkpoints_stride_0 + h * s_checkpoints_stride_1
+                    + s_checkpoints_offset + s_checkpoints_offset_2
+                )
+                t_test = (
+                    t - cu
+                    & (
+                        1
+                        << tl.where(
+                            (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    - 1
+                    == 0
+                )
+                s_checkpoints_index_test = (
+                    s_checkpoints_index
+                    < (
+                        N
+                        >> tl.where(
+                            (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
+                            tl.where(
+                                (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
+                                tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
+                            )
+                        )
+                    )
+                    + (B + 1 - 1)
+                )
+                s_checkpoints_mask = e_mask & d_mask & t_test & (s_checkpoints_index >= 0) & s_checkpoints_index_test
+                tl.store(s_checkpoints_ptrs, s, s_checkpoints_mask)
+                s = s_next
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -3007,9 +4056,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
     chunk_length = (
         tl.cast(1, INT)
         << tl.where(
-            N >> 11 >= B + 1 - 1, 6,
+            (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
             tl.where(
-                N >> 9 >= B + 1 - 1, 5,
+                (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                 tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
             )
         )
@@ -3021,9 +4070,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
         (
             cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3034,6 +4083,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
 
     # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+    log_rate_term = tl.exp(log_rate) * 1.4426950408889634
     s_chunk_offset = h * s_chunk_stride_2
     s_chunk_offset_2 = e * s_chunk_stride_3
     s_chunk_offset_3 = d * s_chunk_stride_4
@@ -3045,9 +4095,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
         s_checkpoints_index = (
             first - cu
             >> tl.where(
-                N >> 11 >= B + 1 - 1, 6,
+                (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                 tl.where(
-                    N >> 9 >= B + 1 - 1, 5,
+                    (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                     tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                 )
             )
@@ -3062,9 +4112,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
             < (
                 N
                 >> tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3089,7 +4139,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-            t2 = tl.exp(-dt * tl.exp(log_rate))
+            t2 = tl.exp2(-dt * log_rate_term)
 
             # let old = t2 * s[b, t - 1, h, e, d]
             old = t2 * s
@@ -3101,9 +4151,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -3121,9 +4171,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3157,9 +4207,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 & (
                     1
                     << tl.where(
-                        N >> 11 >= B + 1 - 1, 6,
+                        (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                         tl.where(
-                            N >> 9 >= B + 1 - 1, 5,
+                            (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                             tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                         )
                     )
@@ -3176,9 +4226,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 s_chunk_index
                 < 1
                 << tl.where(
-                    N >> 11 >= B + 1 - 1, 6,
+                    (N >> 11 >= B + 1 - 1) & (E >= 64) & (D >= 64), 6,
                     tl.where(
-                        N >> 9 >= B + 1 - 1, 5,
+                        (N >> 9 >= B + 1 - 1) & (E >= 32) & (D >= 32), 5,
                         tl.where(N >> 7 >= B + 1 - 1, 4, tl.where(N >> 5 >= B + 1 - 1, tl.cast(3, INT), 2))
                     )
                 )
@@ -3189,7 +4239,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
             dold = ds + dy * q
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-            t2 = tl.exp(-dt * tl.exp(log_rate))
+            t2 = tl.exp2(-dt * log_rate_term)
 
             # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
             ds_next = dold * t2
@@ -3235,8 +4285,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row(
     readout_stride_1, readout_2_stride_0, readout_2_stride_1,
     h_tiles, G, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, PEEL: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, H_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DDT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, want_ddt: tl.constexpr,
+    H_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DDT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes ddt."""
     pid = tl.program_id(0).to(INT)
@@ -3253,12 +4304,16 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row(
     h_mask, h_tile = kl.peel(h_test, pid_h * BLOCK_H, h_lanes, h_shift, kl.multiple_of(G * R, ALIGN), PEEL)
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
-            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h_sector * dt_stride_1
-            kl.prefetch(dt_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
-            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-            kl.prefetch(log_rate_ptrs, (h_sector < kl.multiple_of(G * R, ALIGN)) & (pid_t == 0))
+            if want_ddt:
+                kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
+            if want_ddt:
+                h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+                dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+                kl.prefetch(dt_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
+            if want_ddt:
+                h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+                log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+                kl.prefetch(log_rate_ptrs, (h_sector < kl.multiple_of(G * R, ALIGN)) & (pid_t == 0))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
     readout_ptrs = (
@@ -3353,65 +4408,69 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row_3(
     readout_2_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
-    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b = tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    t = tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = (t < N) | EVEN_T
     if OVERLAP == "prefetch":
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
-        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            kl.prefetch(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0, pid_h == 0)
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+            kl.prefetch(dt_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_2 = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
+    readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu_2))
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+    dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu_2), eviction_policy=EVICT)
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
-        readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
-        readout_2_ptrs = tl.broadcast_to(readout_2_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
-
-        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-        t4 = readout_2 * t2
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
 
     # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
     cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
-    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
+    total = tl.sum(cu_next_term, 1, keep_dims=True)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    t2 = tl.exp(-dt * tl.exp(log_rate))
+
+    # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+    t4 = readout_2 * t2
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total_2 = tl.sum(tl.where(t_mask & (t < cu_2), t4 * dt, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -3486,11 +4545,216 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
     readout_2_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    want_dlog_rate: tl.constexpr, H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    if OVERLAP == "prefetch":
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+    kl.pdl_wait(OVERLAP)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    total_acc = tl.zeros((1, BLOCK_B), INT)
+    for b_start in tl.range(0, kl.multiple_of(B, ALIGN), BLOCK_B, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    for t_start in tl.range(0, N, BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_2 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+    total_2 = tl.sum(total_acc, 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "split_r"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_split_partials(
+    readout_3_ptr, readout_4_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
+    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    r_part_tiles, d_tiles, g_tiles, G, D, R, N, split_r,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // r_part_tiles // d_tiles
+    pid_t = pid_g // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g = pid_g % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid // r_part_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    r_part = pid % r_part_tiles
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else R
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r_mask = r < R
+
+        # let h2 = g * R + r
+        h2 = g * R + r
+        readout_3_ptrs = (
+            readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h2 * readout_3_stride_1, ALIGN)
+            + d * readout_3_stride_2
+        )
+        readout_3 = tl.load(readout_3_ptrs, t_mask & g_mask & r_mask & d_mask)
+        readout_4_ptrs = (
+            readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
+            + d * readout_4_stride_2
+        )
+        readout_4 = tl.load(readout_4_ptrs, t_mask & g_mask & r_mask & d_mask)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total_acc = tl.where(r_mask, total_acc + readout_3, total_acc)
+
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_4, total_acc_2)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = r_part * partial_sum_stride_0 + t * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + g * partial_sum_stride_2, ALIGN)
+        + d * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, t_mask & g_mask & d_mask)
+    partial_sum_2_offset = r_part * partial_sum_2_stride_0 + t * partial_sum_2_stride_1
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(partial_sum_2_offset + g * partial_sum_2_stride_2, ALIGN)
+        + d * partial_sum_2_stride_3
+    )
+    tl.store(partial_sum_2_ptrs, total_2, t_mask & g_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["N", "B", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_split_partials_2(
+    dt_ptr, log_rate_ptr, cu_ptr, ddt_ptr, readout_2_ptr, readout_ptr, partial_sum_4_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, ddt_stride_0, ddt_stride_1, readout_2_stride_0,
+    readout_2_stride_1, readout_stride_0, readout_stride_1, partial_sum_4_stride_0, partial_sum_4_stride_1,
+    t_part_tiles, G, R, N, B, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, H_SECTORS: tl.constexpr, ONE_T_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DDT: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum_4, ddt."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    t_part = pid % t_part_tiles
+    if OVERLAP == "prefetch":
+        t_2 = t_part * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask_2 = t_2 < N
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_h == 0) & (t_part == 0))
+        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+        dt_ptrs_2 = dt_ptr + kl.multiple_of(t_2 * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+        kl.prefetch(dt_ptrs_2, t_mask_2 & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+        kl.prefetch(log_rate_ptrs, (h_sector < kl.multiple_of(G * R, ALIGN)) & (t_part == 0))
+    kl.pdl_wait(OVERLAP)
+    t_first = t_part * BLOCK_T
+    t_end = t_first + BLOCK_T if ONE_T_TILE else N
+    t_step = BLOCK_T if ONE_T_TILE else split_t * BLOCK_T
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for t_start in tl.range(t_first, t_end, t_step, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h * readout_stride_1
+        readout = tl.load(readout_ptrs, t_mask & h_mask & (t < cu))
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_2 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+        if HAS_DDT:
+            # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+            ddt_ptrs = ddt_ptr + kl.multiple_of(t * ddt_stride_0, ALIGN) + h * ddt_stride_1
+            ddt = tl.where(t < cu, readout - t4 * tl.exp(log_rate), 0.0)
+            tl.store(ddt_ptrs, ddt, t_mask & h_mask, eviction_policy=EVICT_STORES)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_4_ptrs = (
+        partial_sum_4_ptr + kl.multiple_of(t_part * partial_sum_4_stride_0, ALIGN) + h * partial_sum_4_stride_1
+    )
+    tl.store(partial_sum_4_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_segments(
+    dt_ptr, log_rate_ptr, cu_ptr, ddt_ptr, dlog_rate_ptr, readout_2_ptr, readout_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, ddt_stride_0, ddt_stride_1, dlog_rate_stride_0,
+    readout_2_stride_0, readout_2_stride_1, readout_stride_0, readout_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    H_SECTORS: tl.constexpr, want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVEN_B_2: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DDT: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes ddt, dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
@@ -3498,17 +4762,21 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs_2 = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs_2, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
     total_acc = tl.zeros((1, 1, BLOCK_B), INT)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    readout_2_offset = h * readout_2_stride_1
     for b_start in range(0, kl.multiple_of(B, ALIGN), BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
         b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
@@ -3516,19 +4784,16 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
         # for b < B, t in cu[b]..cu[b + 1]:
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
-            readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
-            readout_2_ptrs = tl.broadcast_to(readout_2_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
+            readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + readout_2_offset
             readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-            dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask)
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
             # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -3542,12 +4807,362 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_acc_sum = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_2 = kl.at_once(total_acc_sum, total_acc_2, tl.sum)
+    for b_start in range(0, kl.multiple_of(B + 1, ALIGN), BLOCK_B):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B_2
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        b_test = b < kl.multiple_of(B, ALIGN)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b_test, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h * readout_stride_1
+            readout = tl.load(readout_ptrs, t_mask & h_mask & b_mask)
+            readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + readout_2_offset
+            readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+            t4 = readout_2 * t2
+            if HAS_DDT:
+                # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+                ddt_ptrs = ddt_ptr + kl.multiple_of(t * ddt_stride_0, ALIGN) + h * ddt_stride_1
+                ddt = tl.where(b_test, readout - t4 * tl.exp(log_rate), 0.0)
+                tl.store(ddt_ptrs, ddt, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_segments_segments(
+    cu_ptr, dk_ptr, dq_ptr, readout_3_ptr, readout_4_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
+    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    b_tiles, d_tiles, G, D, R, B, N,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // b_tiles // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
+    g_mask = g < G
+    pid_d = pid // b_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                dk_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                dq_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_3_ptrs = (
+                readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h2 * readout_3_stride_1, ALIGN)
+                + d * readout_3_stride_2
+            )
+            readout_3 = tl.load(readout_3_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask)
+            readout_4_ptrs = (
+                readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
+                + d * readout_4_stride_2
+            )
+            readout_4 = tl.load(readout_4_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_3, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_4, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk_out = tl.where(b < B, total, 0.0).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq_out = tl.where(b < B, total_2, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "split_b2", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_split_partials(
+    dt_ptr, log_rate_ptr, cu_ptr, readout_2_ptr, partial_sum_2_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, readout_2_stride_0, readout_2_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
+    b_part_tiles, G, R, B, split_b2, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b_part = pid % b_part_tiles
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else kl.multiple_of(B, ALIGN)
+    b_step = BLOCK_B if ONE_B_TILE else split_b2 * BLOCK_B
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for b_start in range(b_first, b_end, b_step):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
+            readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
+            readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+            t4 = readout_2 * t2
+
+            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0, ALIGN) + h * partial_sum_2_stride_1
+    )
+    tl.store(partial_sum_2_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_split(
+    dt_ptr, log_rate_ptr, cu_ptr, ddt_ptr, readout_ptr, readout_2_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, ddt_stride_0, ddt_stride_1, readout_stride_0,
+    readout_stride_1, readout_2_stride_0, readout_2_stride_1,
+    t_part_tiles, b_tiles, G, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DDT: tl.constexpr, ALIGN_2: tl.constexpr,
+    EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes ddt."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t_mask = t < t_hi
+            if HAS_DDT:
+                # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+                ddt_ptrs = ddt_ptr + kl.multiple_of(t * ddt_stride_0, ALIGN_2) + h * ddt_stride_1
+                tl.store(ddt_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < t_hi
+        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h * readout_stride_1
+        readout = tl.load(readout_ptrs, t_mask & h_mask)
+        readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask, eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_2 * t2
+        if HAS_DDT:
+            # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+            ddt_ptrs = ddt_ptr + kl.multiple_of(t * ddt_stride_0, ALIGN) + h * ddt_stride_1
+            ddt = tl.where(b < B, readout - t4 * tl.exp(log_rate), 0.0)
+            tl.store(ddt_ptrs, ddt, t_mask & h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ddt_split_2(
+    cu_ptr, dk_ptr, dq_ptr, readout_3_ptr, readout_4_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
+    readout_4_stride_0, readout_4_stride_1, readout_4_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, BLOCK_R: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_g = pid_d // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_3_ptrs = (
+                readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h2 * readout_3_stride_1, ALIGN)
+                + d * readout_3_stride_2
+            )
+            readout_3 = tl.load(readout_3_ptrs, t_mask & g_mask & r_mask & d_mask)
+            readout_4_ptrs = (
+                readout_4_ptr + kl.multiple_of(t * readout_4_stride_0 + h2 * readout_4_stride_1, ALIGN)
+                + d * readout_4_stride_2
+            )
+            readout_4 = tl.load(readout_4_ptrs, t_mask & g_mask & r_mask & d_mask)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_3, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_4, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            tl.store(dk_ptrs, tl.where(b < B, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            tl.store(
+                dq_ptrs, tl.where(b < B, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+            )
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -3558,9 +5173,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
     EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_B_2: tl.constexpr, EVEN_B_2: tl.constexpr,
-    FULL_B_2: tl.constexpr, USED_B_2: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DDT: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    FULL_B_2: tl.constexpr, USED_B_2: tl.constexpr, OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr,
+    B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DDT: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ddt, dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -3571,11 +5186,14 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     b_2 = tl.arange(0, BLOCK_B_2).to(INT)[None, None, :]
     b_mask_2 = ((b_2 < kl.multiple_of(B, ALIGN)) | EVEN_B_2 | (b_2 < FULL_B_2)) & (b_2 < USED_B_2)
     if OVERLAP == "prefetch":
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
@@ -3587,20 +5205,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    t_first = kl.loop_start(cu, b_mask_2, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask_2, INT)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask_2, INT)
     total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B_2), tl.float32)
     readout_2_offset = h * readout_2_stride_1
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < cu_next
         readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + readout_2_offset
-        readout_2_ptrs = tl.broadcast_to(readout_2_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B_2))
         readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask_2)
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B_2))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask_2)
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
@@ -3611,6 +5226,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc = tl.where(t_mask & b_mask_2, total_acc + t4 * dt, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
 
     # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -3623,21 +5239,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
     t_hi = tl.where(b_test, cu_next, N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, t_hi, b_mask, INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < t_hi) & (t >= cu)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < t_hi
         readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h * readout_stride_1
-        readout_ptrs = tl.broadcast_to(readout_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         readout = tl.load(readout_ptrs, t_mask & h_mask & b_mask)
         readout_2_ptrs = readout_2_ptr + kl.multiple_of(t * readout_2_stride_0, ALIGN) + readout_2_offset
-        readout_2_ptrs = tl.broadcast_to(readout_2_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & b_mask)
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
@@ -3646,7 +5258,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
         if HAS_DDT:
             # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
             ddt_ptrs = ddt_ptr + kl.multiple_of(t * ddt_stride_0, ALIGN) + h * ddt_stride_1
-            ddt_ptrs = tl.broadcast_to(ddt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             ddt = tl.where(b_test, readout - t4 * tl.exp(log_rate), 0.0)
             tl.store(ddt_ptrs, ddt, t_mask & h_mask & b_mask, eviction_policy=EVICT_STORES)
     if HAS_DLOG_RATE:
@@ -3801,7 +5412,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
+        t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
         for e_start_2 in range(0, E, BLOCK_E):
             e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[:, None]
             e_mask = e < E
@@ -3986,7 +5597,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
+        t2 = tl.exp2(-dt * (tl.exp(log_rate) * 1.4426950408889634))
         for e_start_2 in range(0, E, BLOCK_E_2):
             e = e_start_2 + tl.arange(0, BLOCK_E_2).to(INT)[:, None]
             e_mask = e < E
@@ -4130,7 +5741,8 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
             # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
             total_acc_2 = tl.where(e_mask, total_acc_2 + t3 * x, total_acc_2)
         total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
-        total_3 = tl.sum(tl.sum(total_acc_3, 1, keep_dims=True), 0, keep_dims=True)
+        total_acc_sum = tl.sum(tl.sum(total_acc_3, 1, keep_dims=True), 0, keep_dims=True)
+        total_3 = kl.at_once(total_acc_sum, total_acc_3, tl.sum)
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
         t4 = total_3 * t2
@@ -4174,7 +5786,8 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
 
                 # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
                 total_acc_2 = tl.where(e_mask & d_mask, total_acc_2 + dold * s_steps, total_acc_2)
-        total_2 = tl.sum(tl.sum(total_acc_2, 1, keep_dims=True), 0, keep_dims=True)
+        total_acc_sum = tl.sum(tl.sum(total_acc_2, 1, keep_dims=True), 0, keep_dims=True)
+        total_2 = kl.at_once(total_acc_sum, total_acc_2, tl.sum)
         readout_9_ptrs = readout_9_ptr + t * readout_9_stride_0 + h * readout_9_stride_1
         tl.store(tl.broadcast_to(readout_9_ptrs, (1, 1)), total_2)
         tl.debug_barrier()
@@ -4298,65 +5911,69 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
     readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr,
+    OVERLAP: tl.constexpr, want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
-    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b = tl.arange(0, BLOCK_B).to(INT)[None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    t = tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t_mask = (t < N) | EVEN_T
     if OVERLAP == "prefetch":
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
-        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            kl.prefetch(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0, pid_h == 0)
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+            kl.prefetch(dt_ptrs, t_mask & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_2 = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+    readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & (t < cu_2))
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+    dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu_2), eviction_policy=EVICT)
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-        t_mask = (t < cu_next) & (t >= cu)
-        readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
-        readout_9_ptrs = tl.broadcast_to(readout_9_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
-        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
-
-        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-        t4 = readout_9 * t2
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
 
     # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
     cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
-    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
+    total = tl.sum(cu_next_term, 1, keep_dims=True)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    t2 = tl.exp(-dt * tl.exp(log_rate))
+
+    # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+    t4 = readout_9 * t2
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    total_2 = tl.sum(tl.where(t_mask & (t < cu_2), t4 * dt, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -4431,23 +6048,224 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
     readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    want_dlog_rate: tl.constexpr, H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_B: tl.constexpr, BLOCK_T: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    if OVERLAP == "prefetch":
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+    kl.pdl_wait(OVERLAP)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    total_acc = tl.zeros((1, BLOCK_B), INT)
+    for b_start in tl.range(0, kl.multiple_of(B, ALIGN), BLOCK_B, num_stages=STAGES):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + kl.multiple_of(B, ALIGN) * cu_stride_0).to(INT), N)
+    for t_start in tl.range(0, N, BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+        readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_9 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+    total_2 = tl.sum(total_acc, 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "split_r"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_partials_4(
+    readout_10_ptr, readout_8_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    r_part_tiles, d_tiles, g_tiles, G, D, R, N, split_r,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // r_part_tiles // d_tiles
+    pid_t = pid_g // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g = pid_g % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid // r_part_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    r_part = pid % r_part_tiles
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else R
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r_mask = r < R
+
+        # let h2 = g * R + r
+        h2 = g * R + r
+        readout_10_ptrs = (
+            readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+            + d * readout_10_stride_2
+        )
+        readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask)
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+            + d * readout_8_stride_2
+        )
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total_acc = tl.where(r_mask, total_acc + readout_10, total_acc)
+
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_8, total_acc_2)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    partial_sum_offset = r_part * partial_sum_stride_0 + t * partial_sum_stride_1
+    partial_sum_ptrs = (
+        partial_sum_ptr + kl.multiple_of(partial_sum_offset + g * partial_sum_stride_2, ALIGN)
+        + d * partial_sum_stride_3
+    )
+    tl.store(partial_sum_ptrs, total, t_mask & g_mask & d_mask)
+    partial_sum_2_offset = r_part * partial_sum_2_stride_0 + t * partial_sum_2_stride_1
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(partial_sum_2_offset + g * partial_sum_2_stride_2, ALIGN)
+        + d * partial_sum_2_stride_3
+    )
+    tl.store(partial_sum_2_ptrs, total_2, t_mask & g_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["N", "B", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_split_partials_5(
+    dt_ptr, log_rate_ptr, cu_ptr, readout_9_ptr, partial_sum_4_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, readout_9_stride_0, readout_9_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1,
+    t_part_tiles, G, R, N, B, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, H_SECTORS: tl.constexpr, ONE_T_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and split the sums over them. Writes partial_sum_4."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    t_part = pid % t_part_tiles
+    if OVERLAP == "prefetch":
+        t_2 = t_part * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask_2 = t_2 < N
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_h == 0) & (t_part == 0))
+        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :] * 16
+        dt_ptrs_2 = dt_ptr + kl.multiple_of(t_2 * dt_stride_0, ALIGN) + h_sector * dt_stride_1
+        kl.prefetch(dt_ptrs_2, t_mask_2 & (h_sector < kl.multiple_of(G * R, ALIGN)))
+        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+        kl.prefetch(log_rate_ptrs, (h_sector < kl.multiple_of(G * R, ALIGN)) & (t_part == 0))
+    kl.pdl_wait(OVERLAP)
+    t_first = t_part * BLOCK_T
+    t_end = t_first + BLOCK_T if ONE_T_TILE else N
+    t_step = BLOCK_T if ONE_T_TILE else split_t * BLOCK_T
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for t_start in tl.range(t_first, t_end, t_step, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t_mask = t < N
+        readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+        readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & (t < cu))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_9 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & (t < cu), total_acc + t4 * dt, total_acc)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    partial_sum_4_ptrs = (
+        partial_sum_4_ptr + kl.multiple_of(t_part * partial_sum_4_stride_0, ALIGN) + h * partial_sum_4_stride_1
+    )
+    tl.store(partial_sum_4_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_segments_2(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_9_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_9_stride_0,
+    readout_9_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dlog_rate: tl.constexpr, H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
     if OVERLAP == "prefetch":
-        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
-        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
-        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
-        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
-        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
-        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
-        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
-        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
@@ -4461,18 +6279,15 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
         # for b < B, t in cu[b]..cu[b + 1]:
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
-            t_mask = (t < cu_next) & (t >= cu)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
             readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
-            readout_9_ptrs = tl.broadcast_to(readout_9_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
-            dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
@@ -4487,7 +6302,8 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
     total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_acc_sum = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    total_2 = kl.at_once(total_acc_sum, total_acc_2, tl.sum)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -4495,4 +6311,416 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="47df6bcc87ac")
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_segments_segments_2(
+    cu_ptr, dk_ptr, dq_ptr, readout_10_ptr, readout_8_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    b_tiles, d_tiles, G, D, R, B, N,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_g = pid // b_tiles // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
+    g_mask = g < G
+    pid_d = pid // b_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    pid_b = pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                dk_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), dk_mask, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                dq_mask = t_mask & g_mask & d_mask & b_mask
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next_mask = b_mask & (cu_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu, b_mask, INT)
+    for t_start in range(0, t_longest, BLOCK_T):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D, BLOCK_B), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_10_ptrs = (
+                readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+                + d * readout_10_stride_2
+            )
+            readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask)
+            readout_8_ptrs = (
+                readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+                + d * readout_8_stride_2
+            )
+            readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask & b_mask)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_10, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_8, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk_out = tl.where(b < B, total, 0.0).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq_out = tl.where(b < B, total_2, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "split_b2", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split_partials_3(
+    dt_ptr, log_rate_ptr, cu_ptr, readout_9_ptr, partial_sum_2_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, readout_9_stride_0, readout_9_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
+    b_part_tiles, G, R, B, split_b2, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // b_part_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b_part = pid % b_part_tiles
+    kl.pdl_wait(OVERLAP)
+    b_first = b_part * BLOCK_B
+    b_end = b_first + BLOCK_B if ONE_B_TILE else kl.multiple_of(B, ALIGN)
+    b_step = BLOCK_B if ONE_B_TILE else split_b2 * BLOCK_B
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    for b_start in range(b_first, b_end, b_step):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < cu_next
+            readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+            readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+            t4 = readout_9 * t2
+
+            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0, ALIGN) + h * partial_sum_2_stride_1
+    )
+    tl.store(partial_sum_2_ptrs, total, h_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_split_2(
+    cu_ptr, dk_ptr, dq_ptr, readout_10_ptr, readout_8_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, BLOCK_R: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_g = pid_d // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g * R + r
+            h2 = g * R + r
+            readout_10_ptrs = (
+                readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+                + d * readout_10_stride_2
+            )
+            readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask)
+            readout_8_ptrs = (
+                readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+                + d * readout_8_stride_2
+            )
+            readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask)
+
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            total_acc = tl.where(r_mask, total_acc + readout_10, total_acc)
+
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            total_acc_2 = tl.where(r_mask, total_acc_2 + readout_8, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            tl.store(dk_ptrs, tl.where(b < B, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            tl.store(
+                dq_ptrs, tl.where(b < B, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+            )
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_row_3(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_9_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_9_stride_0,
+    readout_9_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr,
+    want_dlog_rate: tl.constexpr, B_SECTORS: tl.constexpr, H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    if OVERLAP == "prefetch":
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+            kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        if want_dlog_rate:
+            b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+            cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+            kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
+        if want_dlog_rate:
+            h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+            log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+            kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+    kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    t_longest = kl.loop_end(0, cu_next - cu, b_mask, INT)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < cu_next
+        readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+        readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_9 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = kl.at_once(total, total_acc, tl.sum)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_row_4(
+    cu_ptr, dk_ptr, dq_ptr, readout_10_ptr, readout_8_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DK: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_g = pid_d // d_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DK:
+                # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DQ:
+                # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+
+    # let h2 = g * R + r
+    h2 = g * R + r
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        readout_10_ptrs = (
+            readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+            + d * readout_10_stride_2
+        )
+        readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask)
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+            + d * readout_8_stride_2
+        )
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total, total_2 = kl.sum_both(tl.where(r_mask, readout_10, 0.0), tl.where(r_mask, readout_8, 0.0), 2)
+        if HAS_DK:
+            # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+            tl.store(dk_ptrs, tl.where(b < B, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+            tl.store(
+                dq_ptrs, tl.where(b < B, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
+            )
+
+
+KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="a365df449305")

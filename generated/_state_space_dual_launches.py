@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="state_space_dual",
-    digest="a01d84b18e2c",
+    digest="47ab8c4e6ced",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -62,9 +62,9 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="657ebd3b25ad",
+            digest="5ffa708259fb",
             applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -75,7 +75,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T))), 16)"
                     ),
@@ -114,7 +114,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
                 ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
@@ -173,7 +173,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
                 (
                     "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
                     " gpu.warp_size"
@@ -253,9 +253,9 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="f2e239b4baaf",
+            digest="a04785387d0a",
             applies="max(next_power_of_2(D), 16) <= 256",
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -266,7 +266,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
                     ),
@@ -314,7 +314,7 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2", "4 * min(B * G * R * estimate.part1, N * G * R)"),
                 ("estimate.part3", "bytes_of(T) * min(B * G * R * D * estimate.part1, N * G * D)"),
                 ("estimate.part4", "4 * G * R if given.skip else 0"),
@@ -393,7 +393,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.e <= max(next_power_of_2(E), 16)",
-                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                "tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0)), 16)",
                 (
                     "max(next_power_of_2(D), 16) * tile.e + tile.t * (tile.t + tile.e) <= 160 * config.warps *"
                     " gpu.warp_size"
@@ -548,10 +548,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_hopper",
-            digest="adb791a55776",
+            digest="5a11d9e66718",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
-                " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.k and stride1.k == 1"
+                " and E > 0 and max(cdiv(N, max(B + 1 - 1, 1)), 0) > 0 and aligned.k and stride1.k == 1"
                 " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
                 " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
                 " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
@@ -565,7 +565,7 @@ DESCRIPTION = runtime.Description(
                 " and (span.y + 256 * stride3.y) * bytes.y < 17179869184"
                 " and (span.y * bytes.y >= 262144 or gpu.capability <= 90)"
             ),
-            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            preferred="max(cdiv(N, max(B + 1 - 1, 1)), 0) >= 8",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -579,7 +579,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t",
                     (16, 32, 64, 128),
                     (
-                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        "max(fit(fit(max(cdiv(N, max(B + 1 - 1, 1)), 0), 64),"
                         " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
                         " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
                     ),
@@ -649,7 +649,7 @@ DESCRIPTION = runtime.Description(
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
-                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part1", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part2", "4 * min(B * G * R * estimate.part1, N * G * R)"),
                 ("estimate.part3", "bytes_of(T) * min(B * G * R * D * estimate.part1, N * G * D)"),
                 ("estimate.part4", "4 * G * R if given.skip else 0"),
@@ -1029,7 +1029,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="046e48483589",
+            digest="bdcac432ef9b",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -1061,7 +1061,7 @@ DESCRIPTION = runtime.Description(
                         " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B + 1 - 1, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
@@ -1087,7 +1087,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
                 ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
@@ -1199,8 +1199,203 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="loop_hopper",
+            digest="12633d3c94a2",
+            applies=(
+                "gpu.capability == 90 and 4 * (3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2"
+                " and next_power_of_2(D) <= 2048"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
+                    (
+                        "fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8),
+                    (
+                        "fit(min(tile.e, 4 if next_power_of_2(D) > gpu.warp_size else 1),"
+                        " max(tile.e * next_power_of_2(D) //"
+                        " (gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4))), 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "lanes.d",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(min(next_power_of_2(D), gpu.warp_size),"
+                        " max(min(next_power_of_2(D) // 4, 8), config.warps * gpu.warp_size // tile.e, 1)"
+                        " if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else max(config.warps * gpu.warp_size // tile.e, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(max(cdiv(N, max(B + 1 - 1, 1)), 0),"
+                        " min(max(16 * (4 if next_power_of_2(D) > gpu.warp_size else 1) * gpu.warp_size //"
+                        " max(fit(E, (4 if next_power_of_2(D) > gpu.warp_size else 1) *"
+                        " max(gpu.warp_size * fit(64 if max(cdiv(N, max(B + 1 - 1, 1)), 0) <= 8"
+                        " else 32, max(B * G * R * E * next_power_of_2(D) // (gpu.sms * 4 * gpu.warp_size), 4)) //"
+                        " next_power_of_2(D), 1)), next_power_of_2(D)), 1), 32))"
+                    ),
+                ),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
+                " estimate.part4 + 4 * G * R + estimate.part5 + estimate.part6 + estimate.part6 + estimate.part7 +"
+                " estimate.part5 + 4 * estimate.part1 * D) / rate.memory,"
+                " (0.0 + estimate.part8 + float(estimate.part2) * estimate.part9 + estimate.part8 +"
+                " float(estimate.part4 * tiles(E, tile.e)) * 8.0 + float(4 * G * R * estimate.part10) * 8.0 +"
+                " estimate.part11 + estimate.part12 + estimate.part12 + float(estimate.part7 * estimate.part10) * 8.0"
+                " + estimate.part11 + (estimate.part13 if abs(estimate.part13) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part1 * D)) * estimate.part9) / rate.l2,"
+                " float(estimate.part14 * estimate.part3) * (estimate.part17 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part14) / max(min(min(rate.registers /"
+                " (min(estimate.part16, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(config.warps * gpu.warp_size)),"
+                " float(min(gpu.shared_bytes // (4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) + 1024), 32))),"
+                " 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(estimate.part3) * ((680.0 / float(tile.t) + 10.0 * (log2(float(lanes.d)) * 1.0)) *"
+                " fitted.scan_hopper_loop_latency + 0.0 / rate.mma + estimate.part17 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "B * G * R * E"),
+                ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
+                ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
+                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
+                ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),
+                ("estimate.part7", "4 * G * R if given.skip else 0"),
+                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part9", "max(32.0 / float(4 * next_power_of_2(D)), 1.0)"),
+                ("estimate.part10", "tiles(B, 1) * tiles(E, tile.e)"),
+                ("estimate.part11", "float(estimate.part5) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                (
+                    "estimate.part12",
+                    (
+                        "float(estimate.part6 * tiles(E, tile.e)) *"
+                        " max(32.0 / float(bytes_of(T) * next_power_of_2(D)), 1.0)"
+                    ),
+                ),
+                ("estimate.part13", "4.0 * (float(B) * float(G * R) * float(E) * float(D))"),
+                ("estimate.part14", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part15", "max(tile.e * lanes.d, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "32.0 + 1.5 * float(tile.e) * float(next_power_of_2(D)) * 1.0 /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "((float(3 * max(next_power_of_2(D) * tile.e, config.warps * gpu.warp_size) + 2 *"
+                        " max(tile.e, config.warps * gpu.warp_size) + tile.e * 14 + next_power_of_2(D) * 2 + 3 *"
+                        " estimate.part15 + 2 * config.warps * gpu.warp_size * cdiv(next_power_of_2(D), 4 * lanes.d))"
+                        " + 2.0 * (log2(float(lanes.d)) * 1.0) * float(estimate.part15) - 0.0) *"
+                        " fitted.scan_hopper_loop_issue + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_hopper_loop_latency", "1.5"),
+                ("fitted.scan_hopper_loop_issue", "1.5"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G + R + E"),
+            ),
+            legal=(
+                "tile.e * next_power_of_2(D) <= 65536",
+                "4 * tile.t * (tile.e * 3 + next_power_of_2(D) * 2) <= gpu.shared_bytes // 2",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.e <= next_power_of_2(E)",
+                "tile.t <= next_power_of_2(max(cdiv(N, max(B + 1 - 1, 1)), 0, 1))",
+                "lanes.d <= next_power_of_2(D)",
+                "config.warps == 1 or tile.e * lanes.d >= config.warps * gpu.warp_size",
+                "tile.e * next_power_of_2(D) <= 128 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    "state_space_dual_loop_hopper",
+                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e)",
+                    checkers="tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "dt", "log_rate", "k", "q", "cu", "skip", "first", "y", "last"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "tile.e",
+                        "next_power_of_2(D)",
+                        "lanes.d",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "2 * config.warps * gpu.warp_size",
+                        "divides(tile.e, E)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "dtype(T)",
+                        "given.first",
+                        "tile.t",
+                        "R",
+                        "given.skip",
+                        "fit(tile.t, max(256 * config.warps * gpu.warp_size // (tile.e * next_power_of_2(D)), 1))",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="stepwise",
-            digest="277c4035035c",
+            digest="680222cab6e2",
             preferred="next_power_of_2(D) > 32768",
             knobs=(
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8"),
@@ -1228,7 +1423,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "4 * estimate.part1 * D if given.first else 0"),
-                ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "max(cdiv(N, max(B + 1 - 1, 1)), 0)"),
                 ("estimate.part4", "4 * min(B * G * R * estimate.part3, N * G * R)"),
                 ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(B * G * R * D * estimate.part3, N * G * D)"),

@@ -1630,7 +1630,7 @@ def varlen_attention_looped(
         t_mask = t < t_hi
         row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
         weighted_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-        row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_T, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
         pos = cu_k_next - (cu_q_next - t)
@@ -1665,9 +1665,13 @@ def varlen_attention_looped(
             if HAS_SLOPE:
                 s = s - slope * tl.abs(pos - j).to(tl.float32)
             score = tl.where(mask, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             row_sum_acc = row_sum_acc * rescale + p
             weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+        greatest = kl.max(row_max, 1, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        row_sum_acc *= rescale
+        weighted_acc *= rescale
         row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
         weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
@@ -1677,4 +1681,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="f6c88dd9c491")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="ee9e766de9b8")

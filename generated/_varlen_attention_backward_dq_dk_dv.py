@@ -1036,7 +1036,7 @@ def varlen_attention_backward_dq_dk_dv_dq_stream_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     d_tiles, h_tiles, G, R, D, B, N, split_j,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, want_dq: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dq."""
     pid = tl.program_id(0).to(INT)
@@ -1052,7 +1052,8 @@ def varlen_attention_backward_dq_dk_dv_dq_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = j_parts < split_j
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
+        if want_dq:
+            kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_sum_ptrs = (
@@ -1067,6 +1068,153 @@ def varlen_attention_backward_dq_dk_dv_dq_stream_merge(
         # dq[t, h, d] = t5 * scale
         dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
         tl.store(dq_ptrs, tl.where(t < cu_q, t5 * scale, 0.0).to(T), t_mask & h_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["window", "ahead", "N", "split_t", "L"])
+def varlen_attention_backward_dq_dk_dv_dq_looped(
+    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, dq_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    saved_lse_stride_0, saved_lse_stride_1, delta_stride_0, delta_stride_1,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    t_part_tiles, b_tiles, d_tiles, G, D, B, E, N, split_t, L,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr,
+    ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_h = pid_d // d_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
+    h_mask = h < G * R
+    pid_d = pid_d % d_tiles
+    d_2 = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_first = cu_q + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DQ:
+                # dq[t, h, d] = t5 * scale
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d_2 * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES
+                )
+        return
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_first = cu_q + t_part * BLOCK_T
+
+    # let t5 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * k[j, h // R, d])
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
+
+    # let s = (cap * t2 ?? z) - (slope[h] * t3 ?? 0.0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
+    for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+
+        # let shift = 0.0 if saved_lse[t, h] == -inf else saved_lse[t, h]
+        saved_lse_ptrs = saved_lse_ptr + t * saved_lse_stride_0 + h * saved_lse_stride_1
+        saved_lse = tl.load(saved_lse_ptrs, t_mask & h_mask)
+
+        # let t4 = p * (dp - delta[t, h])
+        delta = tl.load(delta_ptr + t * delta_stride_0 + h * delta_stride_1, t_mask & h_mask)
+
+        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+        pos = cu_k_next - (cu_q_next - t)
+
+        # let shift = 0.0 if saved_lse[t, h] == -inf else saved_lse[t, h]
+        shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+        for j_start in range(cu_k, cu_k_next, BLOCK_J):
+            j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
+            j_mask = j < cu_k_next
+
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            k_ptrs_2 = k_ptr + kl.multiple_of(j * k_stride_0 + h // R * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, j_mask & h_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
+                k_ptrs = k_ptr + kl.multiple_of(j * k_stride_0 + h // R * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
+                total_acc = tl.where(d_mask, total_acc + q * k, total_acc)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            dp_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+
+                # let dp = sum(e: do[t, h, e] * v[j, h // R, e])
+                do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+                do = tl.load(do_ptrs, t_mask & h_mask & e_mask).to(tl.float32)
+                v_ptrs = v_ptr + kl.multiple_of(j * v_stride_0 + h // R * v_stride_1, ALIGN) + e * v_stride_2
+                v = tl.load(v_ptrs, j_mask & h_mask & e_mask).to(tl.float32)
+                dp_acc = tl.where(e_mask, dp_acc + do * v, dp_acc)
+            dp = tl.sum(dp_acc, 3, keep_dims=True)
+            j_test = j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True
+            j_test_2 = j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True
+            mask = j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
+            z = scale * total
+
+            # let t2 = tanh(z / cap)
+            t2 = libdevice.tanh(z / cap)
+
+            # let t3 = abs(pos - j)
+            s = cap * t2 if HAS_CAP else z
+            t3 = tl.abs(pos - j)
+
+            # let s = (cap * t2 ?? z) - (slope[h] * t3 ?? 0.0)
+            if HAS_SLOPE:
+                s = s - slope * t3.to(tl.float32)
+
+            # let p = exp(s - shift)
+            p = tl.exp(s - shift)
+
+            # let t4 = p * (dp - delta[t, h])
+            t4 = p * (dp - delta)
+
+            # let t5 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * k[j, h // R, d])
+            t5_acc_plus_k = t5_acc + (t4 * (1.0 - t2 * t2) if HAS_CAP else t4).to(T).to(tl.float32) * k_2
+            t5_acc = tl.where(mask, t5_acc_plus_k, t5_acc)
+        t5 = tl.sum(t5_acc, 1, keep_dims=True)
+        if HAS_DQ:
+            # dq[t, h, d] = t5 * scale
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+            dq_out = tl.where(b < B, t5 * scale, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["L"])
@@ -2215,7 +2363,7 @@ def varlen_attention_backward_dq_dk_dv_stream_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     d_tiles, g_tiles, G, D, B, L, split_t_r,
     INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, want_dk: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dk."""
     pid = tl.program_id(0).to(INT)
@@ -2231,7 +2379,8 @@ def varlen_attention_backward_dq_dk_dv_stream_merge(
     t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
     t_r_parts_mask = t_r_parts < split_t_r
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_d == 0))
+        if want_dk:
+            kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_d == 0))
     kl.pdl_wait(OVERLAP)
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
     partial_sum_ptrs = (
@@ -2256,7 +2405,7 @@ def varlen_attention_backward_dq_dk_dv_stream_merge_2(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     e_tiles, g_tiles, G, E, B, L, split_t_r,
     INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, want_dv: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dv."""
     pid = tl.program_id(0).to(INT)
@@ -2272,7 +2421,8 @@ def varlen_attention_backward_dq_dk_dv_stream_merge_2(
     t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
     t_r_parts_mask = t_r_parts < split_t_r
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_e == 0))
+        if want_dv:
+            kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_e == 0))
     kl.pdl_wait(OVERLAP)
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
     partial_sum_2_ptrs = (
@@ -2303,7 +2453,7 @@ def varlen_attention_backward_dq_dk_dv_looped(
     dv_stride_0, dv_stride_1, dv_stride_2,
     j_part_tiles, b_tiles, G, B, D, E, R, checkers, checks_end, points, N, L, split_j,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_G: tl.constexpr, ALIGN: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_J: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_J: tl.constexpr, HAS_DK: tl.constexpr,
     ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     HAS_DV: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_R: tl.constexpr, HAS_SLOPE: tl.constexpr, causal: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, EVICT: tl.constexpr,
@@ -2356,7 +2506,7 @@ def varlen_attention_backward_dq_dk_dv_looped(
         cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), L)
         j_hi = tl.where(b < B, cu_k_next, L)
         j_first = cu_k + j_part * BLOCK_J
-        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
             d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
             for j_start in tl.range(j_first, j_hi, split_j * BLOCK_J, num_stages=STAGES):
@@ -2368,7 +2518,7 @@ def varlen_attention_backward_dq_dk_dv_looped(
                     tl.store(
                         dk_ptrs, tl.cast(0.0, tl.float32).to(T), j_mask & g_mask & d_mask, eviction_policy=EVICT_STORES
                     )
-        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
             for j_start in tl.range(j_first, j_hi, split_j * BLOCK_J, num_stages=STAGES):
@@ -2394,7 +2544,7 @@ def varlen_attention_backward_dq_dk_dv_looped(
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     cu_q_next_ptrs = cu_q_ptr + cu_k_next_index * cu_q_stride_0
     cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_k_next_index < B + 1, other=0).to(INT), N)
-    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+    for d_start_2 in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
         d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
         for j_start in range(j_first, j_hi, split_j * BLOCK_J):
@@ -2482,12 +2632,13 @@ def varlen_attention_backward_dq_dk_dv_looped(
                     t8_acc_plus_q = t8_acc + (t7 * (1.0 - t6 * t6) if HAS_CAP else t7).to(T).to(tl.float32) * q_2
                     t8_acc = tl.where(mask, t8_acc_plus_q, t8_acc)
             t8 = tl.sum(tl.sum(t8_acc, 3, keep_dims=True), 1, keep_dims=True)
+            t8 = kl.at_once(t8, t8_acc, tl.sum)
             if HAS_DK:
                 # dk[j, g, d] = t8 * scale
                 dk_ptrs = dk_ptr + kl.multiple_of(j * dk_stride_0 + g * dk_stride_1, ALIGN) + d_2 * dk_stride_2
                 dk_out = tl.where(b < B, t8 * scale, 0.0).to(T)
                 tl.store(dk_ptrs, dk_out, j_mask & g_mask & d_mask_2, eviction_policy=EVICT_STORES)
-    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for j_start in range(j_first, j_hi, split_j * BLOCK_J):
@@ -2558,6 +2709,7 @@ def varlen_attention_backward_dq_dk_dv_looped(
                     # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
                     total_acc_2 = tl.where(mask, total_acc_2 + p2.to(T).to(tl.float32) * do, total_acc_2)
             total = tl.sum(tl.sum(total_acc_2, 3, keep_dims=True), 1, keep_dims=True)
+            total = kl.at_once(total, total_acc_2, tl.sum)
             if HAS_DV:
                 # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
                 dv_ptrs = dv_ptr + kl.multiple_of(j * dv_stride_0 + g * dv_stride_1, ALIGN) + e * dv_stride_2
@@ -3016,7 +3168,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_merge(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     d_tiles, g_tiles, G, D, B, L, split_t_r,
     INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, want_dk: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dk."""
     pid = tl.program_id(0).to(INT)
@@ -3032,7 +3184,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_merge(
     t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
     t_r_parts_mask = t_r_parts < split_t_r
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_d == 0))
+        if want_dk:
+            kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_d == 0))
     kl.pdl_wait(OVERLAP)
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
     partial_sum_ptrs = (
@@ -3057,7 +3210,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_merge_2(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     e_tiles, g_tiles, G, E, B, L, split_t_r,
     INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, want_dv: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes dv."""
     pid = tl.program_id(0).to(INT)
@@ -3073,7 +3226,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_merge_2(
     t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
     t_r_parts_mask = t_r_parts < split_t_r
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_e == 0))
+        if want_dv:
+            kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_e == 0))
     kl.pdl_wait(OVERLAP)
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
     partial_sum_2_ptrs = (
@@ -3098,16 +3252,17 @@ def varlen_attention_backward_dq_dk_dv_dq_tokens_flat(
     dq_stride_0, dq_stride_1, dq_stride_2,
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
     B, N,
-    INT: tl.constexpr, BLOCK_T_H_D: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr, G: tl.constexpr,
-    R: tl.constexpr, D: tl.constexpr, ALIGN: tl.constexpr, EVEN_T_H_D: tl.constexpr, PEEL: tl.constexpr,
-    HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T_H_D: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    want_dq: tl.constexpr, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_T_H_D: tl.constexpr, PEEL: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dq."""
     pid_t_h_d = tl.program_id(0).to(INT)
     t_h_d = pid_t_h_d * BLOCK_T_H_D + tl.arange(0, BLOCK_T_H_D).to(INT)
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h_d == 0)
+            if want_dq:
+                kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h_d == 0)
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     t_h_d_test = (t_h_d < kl.multiple_of(N * (G * R) * D, ALIGN)) | EVEN_T_H_D
@@ -3133,8 +3288,8 @@ def varlen_attention_backward_dq_dk_dv_dq_tokens(
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
     d_tiles, h_tiles, G, R, B, D, N,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr, PEEL: tl.constexpr,
-    HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    want_dq: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    PEEL: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dq."""
     pid = tl.program_id(0).to(INT)
@@ -3147,7 +3302,8 @@ def varlen_attention_backward_dq_dk_dv_dq_tokens(
     pid_d = pid % d_tiles
     if OVERLAP == "prefetch":
         if tl.program_id(0).to(INT) < FIRST_WAVE:
-            kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
+            if want_dq:
+                kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     d_shift = t * dq_sum_stride_0 + h * dq_sum_stride_1
@@ -3173,8 +3329,77 @@ def varlen_attention_backward_dq_dk_dv_dq_tokens(
         kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
 
 
+@triton.jit(do_not_specialize=["N"])
+def varlen_attention_backward_dq_dk_dv_dq_segments_segments(
+    cu_q_ptr, dq_ptr, dq_sum_ptr,
+    scale: tl.float32,
+    cu_q_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
+    h_tiles, b_tiles, d_tiles, G, R, D, B, N,
+    OUTER_FIRST: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program takes several segments, and loops along all of them at once. Writes dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid % h_tiles if OUTER_FIRST else pid // b_tiles // d_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
+    h_mask = h < G * R
+    pid_d = pid // h_tiles % d_tiles if OUTER_FIRST else pid // b_tiles % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    pid_b = pid // h_tiles // d_tiles if OUTER_FIRST else pid % b_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, None, None, :]
+    b_mask = (b < kl.multiple_of(B + 1, ALIGN)) | EVEN_B
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~kl.any(b_mask & (b < B)):
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+        cu_q_next_index = b + 1
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_q_next, N)
+        t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+        for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+            t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DQ:
+                # dq[t, h, d] = t5 * scale
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                dq_mask = t_mask & h_mask & d_mask & b_mask
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), dq_mask, eviction_policy=EVICT_STORES)
+        return
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, b_mask, other=0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next_mask = b_mask & (cu_q_next_index < kl.multiple_of(B + 1, ALIGN))
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_mask, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_longest = kl.loop_end(0, t_hi - cu_q, b_mask, INT)
+    for t_start in tl.range(0, t_longest, BLOCK_T, num_stages=STAGES):
+        t = cu_q + t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+
+        # let t5 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * k[j, h // R, d])
+        dq_sum_ptrs = (
+            dq_sum_ptr + kl.multiple_of(t * dq_sum_stride_0 + h * dq_sum_stride_1, ALIGN) + d * dq_sum_stride_2
+        )
+        t5 = tl.load(dq_sum_ptrs, t_mask & h_mask & d_mask & b_mask)
+        if HAS_DQ:
+            # dq[t, h, d] = t5 * scale
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq_out = tl.where(b < B, t5 * scale, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask & b_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["N", "split_t"])
-def varlen_attention_backward_dq_dk_dv_dq_looped(
+def varlen_attention_backward_dq_dk_dv_dq_looped_2(
     cu_q_ptr, dq_ptr, dq_sum_ptr,
     scale: tl.float32,
     cu_q_stride_0,
@@ -3641,4 +3866,4 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="4edaa38c1d7a")
+KERNEL = runtime.Kernel(varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="23e0b9345dd4")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_dq_dk_dv",
-    digest="4edaa38c1d7a",
+    digest="23e0b9345dd4",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -47,23 +47,56 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9db5bac7992e",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and max(D, E) <= 512"
-            ),
+            digest="75affc9e66c9",
+            applies="max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
+                runtime.Knob(
+                    "variant_1",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                            " else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned'"
+                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride3.do * bytes.do % 16 == 0)"
@@ -71,7 +104,8 @@ DESCRIPTION = runtime.Description(
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+                            " if config.variant_1 == 'stream' else 'given'"
                         ),
                     ),
                     group="_1",
@@ -82,20 +116,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_1 <= 16"
                         " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1)))"
+                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_1 <= 16"
+                            "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(G, 1) * B > gpu.sms or stream.width_stream_1 > 256"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_1 <= 32 and tiles(G, 1) * B > gpu.sms"
+                            " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
                             " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))"
+                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -104,22 +140,63 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
                         " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
                         " and float(min(tiles(G, 1) * B, 64) *"
                         " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
                         " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(G, 1) > 1 else 1"
+                        " if tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
                 ),
-                runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
+                runtime.Knob(
+                    "merge_1",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_1 == 'stream' else 8",
+                    group="_1",
+                ),
                 runtime.Knob(
                     "overlap_1",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
                     group="_1",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.k > 1 or stride1.do > 1"
+                            " or stride1.v > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
                 runtime.Knob(
                     "tile.j_1",
                     (16, 32, 64, 128, 256),
@@ -130,19 +207,20 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2,"
                         " 65536) if tile.t_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.t_1 *"
                         " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
+                        " if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.t_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
                         ),
                         (
                             "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.t_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -150,20 +228,47 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_1",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2"
+                            " // max(tile.d_looped_1, tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    (
+                        "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                        " if config.variant_1 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.t_1 == 16"
+                            "(2 if gpu.capability and tile.t_1 == 16"
                             " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
                             " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
                             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -173,22 +278,22 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4, 5),
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.j_1 > 32"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.t_1 < 64 and max(min(2,"
+                            "(3 if tile.t_1 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
                             " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -209,6 +314,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                         " cdiv(stream.columns_stream_1, tile.j_1)"
                         " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        " if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -221,6 +327,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -232,6 +339,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -243,6 +351,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -254,6 +363,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -265,32 +375,138 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
+                    "tile.j_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "128 if gpu.capability and tile.t_1 == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255"
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1))"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                            " tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "registers_1",
+                    (128, 168, 255),
+                    (
+                        "(128 if gpu.capability and tile.t_1 == 16"
+                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
                             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
                             " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
                             " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
                             " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
                             " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
                         ),
                     ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
+                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
+                            " tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
+                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "split.t_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(N, tile.t_looped_1),"
+                        " max(4 * gpu.sms // max(cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1),"
+                        " 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, tile.t_looped_1), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
+                            " (B + 1), 1), 1))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "warps_looped_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+                        " if gpu.tile < launch.elements_looped_1"
+                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "stages_looped_1",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "overlap_looped_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_1 == 'stream'"
+                        " else ('late' if (cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1) *"
+                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
+                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_looped_1), split.t_looped_1)"
+                        " > 2) and cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1) *"
+                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "operands",
@@ -320,7 +536,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -482,7 +699,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_1 * float(D)"
                 " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -527,8 +744,29 @@ DESCRIPTION = runtime.Description(
                 " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
                 " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) +"
-                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part0_looped_1 + (estimate.part1_looped_1 + 1.0 * estimate.part1_looped_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+                " max(estimate.part1_looped_1 * min(estimate.part40_looped_1 /"
+                " float(cdiv(estimate.part41_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part42_looped_1 +"
+                " estimate.part43_looped_1 + estimate.part44_looped_1 + estimate.part44_looped_1 +"
+                " estimate.part45_looped_1 + estimate.part45_looped_1 +"
+                " (estimate.part46_looped_1 if given.slope else 0.0) +"
+                " (0.0 + (estimate.part0_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part55_looped_1,"
+                " estimate.part70_looped_1, (estimate.part71_looped_1 *"
+                " (estimate.part74_looped_1 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part48_looped_1) *"
+                " (0.0 + log2(float(estimate.part9_looped_1)) * 1.0 + log2(float(estimate.part18_looped_1)) * 1.0) +"
+                " float(estimate.part47_looped_1) * (0.0 + log2(float(estimate.part13_looped_1)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part69_looped_1 *"
+                " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part54_looped_1)"
+                " + max(estimate.part71_looped_1 * estimate.part74_looped_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part75_looped_1) + fitted.nest_not_overlapped *"
+                " (estimate.part55_looped_1 + estimate.part70_looped_1 + estimate.part75_looped_1) if want_dq"
+                " else 0.0)) + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
                 " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
@@ -1373,7 +1611,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1417,6 +1655,511 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_1",
+                    (
+                        "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
+                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
+                    ),
+                ),
+                ("estimate.part0_looped_1", "float(min(G * R * D * N, N * G * R * D) * 2)"),
+                ("estimate.part1_looped_1", "float(min(G * R * D * L, L * G * D) * 2)"),
+                (
+                    "estimate.part2_looped_1",
+                    (
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part3_looped_1",
+                    (
+                        "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do, stride3.v,"
+                        " stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part4_looped_1", "max(estimate.part3_looped_1 if estimate.part3_looped_1 < 16 else 1, 1)"),
+                ("estimate.part5_looped_1", "gcd(16, stride3.q, stride1.q, G * R)"),
+                (
+                    "estimate.part6_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part5_looped_1 < 16"
+                        " else estimate.part5_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part7_looped_1",
+                    (
+                        "max(min(estimate.part6_looped_1,"
+                        " max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
+                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
+                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_1",
+                    (
+                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1, tile.d_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part7_looped_1))",
+                ),
+                (
+                    "estimate.part10_looped_1",
+                    (
+                        "cdiv(tile.t_looped_1, min(tile.t_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1, tile.j_looped_1 *"
+                        " tile.h_looped_1 * tile.d_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part9_looped_1) * estimate.part8_looped_1 *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1,"
+                        " tile.h_looped_1 * tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part9_looped_1) * estimate.part8_looped_1 *"
+                        " cdiv(tile.j_looped_1, estimate.part13_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_1",
+                    (
+                        "(0.5 if estimate.part12_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_looped_1)"
+                    ),
+                ),
+                ("estimate.part16_looped_1", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part17_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part16_looped_1 < 16"
+                        " else estimate.part16_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part7_looped_1))",
+                ),
+                (
+                    "estimate.part19_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part18_looped_1) * estimate.part8_looped_1 *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part18_looped_1) * estimate.part8_looped_1 *"
+                        " cdiv(tile.j_looped_1, estimate.part13_looped_1)"
+                    ),
+                ),
+                ("estimate.part22_looped_1", "gcd(16, stride2.saved_lse, G * R)"),
+                (
+                    "estimate.part23_looped_1",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.t_looped_1),"
+                        " min(min(1 if estimate.part22_looped_1 < 16 else estimate.part22_looped_1, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, tile.h_looped_1))"
+                    ),
+                ),
+                ("estimate.part24_looped_1", "gcd(16, stride2.delta, G * R)"),
+                (
+                    "estimate.part25_looped_1",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.t_looped_1),"
+                        " min(min(1 if estimate.part24_looped_1 < 16 else estimate.part24_looped_1, 16, 4)"
+                        " if stride1.delta == 1 else 1, tile.h_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_1",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " ((1.0 if estimate.part2_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1) if given.slope else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part8_looped_1))) +"
+                        " max(max(max(0.0 + (0.5 if estimate.part6_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1) + estimate.part15_looped_1 +"
+                        " float(estimate.part14_looped_1 * estimate.part10_looped_1) + fitted.nest_registers *"
+                        " float(max(estimate.part11_looped_1, estimate.part14_looped_1)), 0.0 +"
+                        " (0.5 if estimate.part17_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_looped_1) +"
+                        " (0.5 if estimate.part20_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_1) + float(estimate.part21_looped_1 * estimate.part10_looped_1)"
+                        " + fitted.nest_registers * float(max(estimate.part19_looped_1, estimate.part21_looped_1))),"
+                        " 0.0 + estimate.part15_looped_1 + float(estimate.part14_looped_1 * estimate.part10_looped_1)"
+                        " + fitted.nest_registers * float(estimate.part14_looped_1)), 0.0 +"
+                        " (1.0 if estimate.part23_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1) +"
+                        " (1.0 if estimate.part25_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part8_looped_1 * estimate.part10_looped_1, estimate.part11_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_looped_1",
+                    (
+                        "min(min(estimate.part26_looped_1, 255.0), rate.registers /"
+                        " float(config.warps_looped_1 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part28_looped_1", "config.stages_looped_1 if estimate.part7_looped_1 > 1 else 1"),
+                ("estimate.part29_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
+                ("estimate.part30_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
+                ("estimate.part31_looped_1", "max(B + 1 - 1, 1)"),
+                (
+                    "estimate.part32_looped_1",
+                    (
+                        "float(max(cdiv(N, estimate.part31_looped_1), 1)) /"
+                        " float(cdiv(max(cdiv(N, estimate.part31_looped_1), 1), tile.t_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_1",
+                    "1.0 * estimate.part29_looped_1 * estimate.part30_looped_1 * estimate.part32_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part34_looped_1",
+                    (
+                        "float(max(cdiv(L, estimate.part31_looped_1), 1)) /"
+                        " float(cdiv(max(cdiv(L, estimate.part31_looped_1), 1), tile.j_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_1",
+                    "1.0 * estimate.part29_looped_1 * estimate.part30_looped_1 * estimate.part34_looped_1 * 2.0",
+                ),
+                ("estimate.part36_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
+                (
+                    "estimate.part37_looped_1",
+                    "1.0 * estimate.part36_looped_1 * estimate.part30_looped_1 * estimate.part32_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part38_looped_1",
+                    "1.0 * estimate.part36_looped_1 * estimate.part30_looped_1 * estimate.part34_looped_1 * 2.0",
+                ),
+                ("estimate.part39_looped_1", "1.0 * estimate.part30_looped_1 * estimate.part32_looped_1 * 4.0"),
+                (
+                    "estimate.part40_looped_1",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part27_looped_1, rate.threads) /"
+                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(float(estimate.part28_looped_1 - 1) *"
+                        " (0.0 + estimate.part33_looped_1 + estimate.part35_looped_1),"
+                        " float(estimate.part28_looped_1 - 1) *"
+                        " (0.0 + estimate.part37_looped_1 + estimate.part38_looped_1)), 0.0 *"
+                        " (0.0 + estimate.part35_looped_1)), 0.0 *"
+                        " (0.0 + estimate.part39_looped_1 + estimate.part39_looped_1)), 0.0 *"
+                        " (8.0 + (1.0 * estimate.part30_looped_1 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part41_looped_1",
+                    (
+                        "tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(B + 1, 1) *"
+                        " tiles(split.t_looped_1, 1)"
+                    ),
+                ),
+                ("estimate.part42_looped_1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
+                ("estimate.part43_looped_1", "float(min(G * R * L * E, L * G * E) * 2)"),
+                ("estimate.part44_looped_1", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part45_looped_1", "float((B + 1) * 4)"),
+                ("estimate.part46_looped_1", "float(G * R * 4)"),
+                (
+                    "estimate.part47_looped_1",
+                    "cdiv(cdiv(cdiv(N, estimate.part31_looped_1), tile.t_looped_1), split.t_looped_1)",
+                ),
+                (
+                    "estimate.part48_looped_1",
+                    "estimate.part47_looped_1 * cdiv(cdiv(L, estimate.part31_looped_1), tile.j_looped_1)",
+                ),
+                ("estimate.part49_looped_1", "float(estimate.part48_looped_1 * cdiv(D, tile.d_looped_1))"),
+                (
+                    "estimate.part50_looped_1",
+                    (
+                        "estimate.part35_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part34_looped_1 if stride3.k == 1 else 1.0), estimate.part29_looped_1"
+                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part1_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part51_looped_1", "float(estimate.part48_looped_1 * cdiv(E, tile.e_looped_1))"),
+                (
+                    "estimate.part52_looped_1",
+                    "fitted.nest_l1_hit if estimate.part44_looped_1 <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                ("estimate.part53_looped_1", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
+                (
+                    "estimate.part54_looped_1",
+                    (
+                        "(0.0 + estimate.part49_looped_1 *"
+                        " (0.0 + estimate.part33_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_looped_1"
+                        " if stride3.q == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part29_looped_1 *"
+                        " (estimate.part30_looped_1 if estimate.part29_looped_1 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part50_looped_1) +"
+                        " estimate.part51_looped_1 * (0.0 + estimate.part37_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_looped_1"
+                        " if stride3.do == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part36_looped_1 *"
+                        " (estimate.part30_looped_1 if estimate.part36_looped_1 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part42_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part38_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34_looped_1 if stride3.v == 1"
+                        " else 1.0), estimate.part36_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part43_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(estimate.part48_looped_1) * (0.0 + estimate.part50_looped_1) +"
+                        " float(estimate.part47_looped_1) *"
+                        " (0.0 + estimate.part39_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_looped_1"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part52_looped_1 / 1.0 +"
+                        " estimate.part39_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_looped_1 if stride2.delta == 1 else 1.0),"
+                        " estimate.part30_looped_1 * (estimate.part32_looped_1"
+                        " if estimate.part30_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part52_looped_1 / 1.0 +"
+                        " (estimate.part33_looped_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part32_looped_1 if stride3.dq == 1 else 1.0),"
+                        " estimate.part30_looped_1 * (estimate.part32_looped_1"
+                        " if estimate.part30_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part29_looped_1 * (estimate.part30_looped_1"
+                        " if estimate.part29_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part53_looped_1 + estimate.part53_looped_1 +"
+                        " (1.0 * estimate.part30_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part30_looped_1 if stride1.slope == 1"
+                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part46_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_looped_1 - estimate.part27_looped_1) *"
+                        " float(config.warps_looped_1 * gpu.warp_size) *"
+                        " float(max(estimate.part48_looped_1 * cdiv(D, tile.d_looped_1), estimate.part48_looped_1 *"
+                        " cdiv(E, tile.e_looped_1), estimate.part48_looped_1, estimate.part47_looped_1, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_1",
+                    "float(cdiv(estimate.part41_looped_1, gpu.sms)) * estimate.part54_looped_1 / rate.clock",
+                ),
+                (
+                    "estimate.part56_looped_1",
+                    "estimate.part14_looped_1 * estimate.part10_looped_1 * (3 if want_dq else 0)",
+                ),
+                ("estimate.part57_looped_1", "estimate.part14_looped_1 * (1 if want_dq else 0)"),
+                (
+                    "estimate.part58_looped_1",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part14_looped_1, estimate.part12_looped_1)) +"
+                        " (0.0 if min(estimate.part12_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_looped_1))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_1",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_looped_1 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part60_looped_1",
+                    (
+                        "estimate.part8_looped_1 * cdiv(tile.j_looped_1, estimate.part13_looped_1) *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part61_looped_1",
+                    "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part62_looped_1",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1)"
+                    ),
+                ),
+                ("estimate.part63_looped_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part64_looped_1",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
+                ),
+                ("estimate.part65_looped_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part66_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if estimate.part63_looped_1 < 16"
+                        " else estimate.part63_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part64_looped_1 < 16"
+                        " else estimate.part64_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part65_looped_1 < 16"
+                        " else estimate.part65_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part7_looped_1, tile.h_looped_1 *"
+                        " tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part68_looped_1",
+                    (
+                        "(fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part49_looped_1 *"
+                        " (fitted.nest_issue * float(estimate.part56_looped_1 + estimate.part11_looped_1 +"
+                        " estimate.part57_looped_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part11_looped_1, estimate.part6_looped_1)) / 1.0 +"
+                        " estimate.part58_looped_1) + 0.0 + estimate.part59_looped_1) + estimate.part51_looped_1 *"
+                        " (fitted.nest_issue * float(estimate.part21_looped_1 * estimate.part10_looped_1 *"
+                        " (3 if want_dq else 0) + estimate.part19_looped_1 + estimate.part21_looped_1 *"
+                        " (1 if want_dq else 0)) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part17_looped_1)) +"
+                        " (0.0 if min(estimate.part17_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_1, estimate.part20_looped_1))"
+                        " + (0.0 if min(estimate.part20_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_looped_1))) /"
+                        " 1.0) + 0.0 + estimate.part59_looped_1) + float(estimate.part48_looped_1) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part13_looped_1) *"
+                        " estimate.part10_looped_1 * 11 + estimate.part56_looped_1 + estimate.part60_looped_1 *"
+                        " ((16 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
+                        " (1 if want_dq and given.slope else 0) + 1) + estimate.part57_looped_1) +"
+                        " (0.0 + estimate.part58_looped_1) +"
+                        " (0.0 + float(estimate.part60_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_looped_1, estimate.part7_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part9_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part7_looped_1)) else 0.0)) * 1.0 +"
+                        " float(estimate.part60_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_1, estimate.part7_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part18_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part7_looped_1)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part47_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_1 * 4 + estimate.part11_looped_1 *"
+                        " (2 if want_dq else 0) + estimate.part8_looped_1 * estimate.part10_looped_1 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_looped_1 * estimate.part10_looped_1,"
+                        " estimate.part23_looped_1)) + (0.0"
+                        " if min(estimate.part23_looped_1, estimate.part61_looped_1) == 0"
+                        " else estimate.part62_looped_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8_looped_1 * estimate.part10_looped_1,"
+                        " estimate.part25_looped_1)) + (0.0"
+                        " if min(estimate.part25_looped_1, estimate.part61_looped_1) == 0"
+                        " else estimate.part62_looped_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part66_looped_1)) +"
+                        " (0.0 if min(estimate.part66_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1))) /"
+                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part11_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part67_looped_1)) +"
+                        " (fitted.nest_across_warps if estimate.part13_looped_1 > estimate.part67_looped_1 else 0.0))"
+                        " * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(6 + estimate.part8_looped_1 * (1 + (20 if want_dq else 0))) +"
+                        " (0.0 + estimate.part68_looped_1 + estimate.part68_looped_1 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_looped_1, estimate.part2_looped_1)) +"
+                        " (0.0 if min(estimate.part2_looped_1,"
+                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8_looped_1))) / 1.0"
+                        " if given.slope else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_1",
+                    (
+                        "float(cdiv(estimate.part41_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+                        " estimate.part69_looped_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_1",
+                    (
+                        "max(float(cdiv(estimate.part41_looped_1, gpu.sms)) / estimate.part40_looped_1,"
+                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_looped_1",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_looped_1 - 1)))",
+                ),
+                ("estimate.part73_looped_1", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part74_looped_1",
+                    (
+                        "0.0 + estimate.part49_looped_1 * estimate.part72_looped_1 + estimate.part51_looped_1 *"
+                        " estimate.part72_looped_1 + float(estimate.part48_looped_1) *"
+                        " (2.0 / estimate.part73_looped_1) + float(estimate.part47_looped_1) *"
+                        " (2.0 / estimate.part73_looped_1) + 1.0 * (1.0 / estimate.part73_looped_1)"
+                    ),
+                ),
+                ("estimate.part75_looped_1", "float(estimate.part41_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
                 ("stride3.partial_sum", "L * D if G > 1 else 0"),
                 ("stride2.partial_sum", "D if L > 1 else 0"),
@@ -2255,6 +2998,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
+                (
+                    "config.variant_1 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                ),
+                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
+                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows) * (4 if 1 < stream.rows else 1))",
@@ -2338,6 +3088,45 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
+                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.t_looped_1 == 1",
+                "config.variant_1 != 'stream' or split.t_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
+                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
+                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(L)",
+                "config.variant_1 != 'looped' or tile.t_looped_1 <= next_power_of_2(N)",
+                (
+                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
+                    " next_power_of_2(G * R) * next_power_of_2(L) * next_power_of_2(N)) <= launch.elements_looped_1"
+                ),
+                "config.variant_1 != 'looped' or split.t_looped_1 <= next_power_of_2(cdiv(N, tile.t_looped_1))",
+                (
+                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
+                "config.variant_1 != 'looped' or tile.t_1 == 16",
+                "config.variant_1 != 'looped' or config.group_1 == 1",
+                "config.variant_1 != 'looped' or config.merge_1 == 8",
+                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.j_1 == 16",
+                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'looped' or config.warps_1 == 1",
+                "config.variant_1 != 'looped' or config.stages_1 == 1",
+                "config.variant_1 != 'looped' or split.j_1 == 1",
+                "config.variant_1 != 'looped' or config.registers_1 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -2864,7 +3653,63 @@ DESCRIPTION = runtime.Description(
                         "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
                         "config.overlap_1",
                         "want_dq",
+                        "want_dq",
                         "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "varlen_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(B + 1, 1) *"
+                        " tiles(split.t_looped_1, 1) if config.variant_1 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_1",
+                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "cu_q", "cu_k", "slope", "dq"),
+                    scalars=("window", "ahead", "cap", "scale"),
+                    values=(
+                        "tiles(split.t_looped_1, 1)",
+                        "tiles(B + 1, 1)",
+                        "tiles(D, tile.d_looped_1)",
+                        "G",
+                        "D",
+                        "B",
+                        "E",
+                        "N",
+                        "split.t_looped_1",
+                        "L",
+                        "dtype(call.int)",
+                        "tile.h_looped_1",
+                        "R",
+                        "tile.d_looped_1",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do,"
+                            " stride3.v, stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do,"
+                            " stride3.v, stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.d_looped_1, D)",
+                        "config.overlap_looped_1",
+                        "tile.t_looped_1",
+                        "config.stages_looped_1",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+                        "tile.j_looped_1",
+                        "given.slope",
+                        "'' if config.cache_looped_1 == 'default' else 'evict_first'",
+                        "tile.e_looped_1",
+                        "divides(tile.e_looped_1, E)",
+                        "causal",
+                        "given.window",
+                        "given.ahead",
+                        "given.cap",
                     ),
                 ),
                 runtime.Launch(
@@ -3210,6 +4055,7 @@ DESCRIPTION = runtime.Description(
                         "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
+                        "want_dk",
                         "dtype(T)",
                     ),
                 ),
@@ -3251,6 +4097,7 @@ DESCRIPTION = runtime.Description(
                         "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
                         "config.overlap",
                         "want_dv",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -3258,24 +4105,56 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="425d9159e93d",
-            applies=(
-                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
-                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
-            ),
+            digest="d1b121e27049",
+            applies="not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)",
             preferred="True",
             knobs=(
-                runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
+                runtime.Knob(
+                    "variant_1",
+                    ("stream", "looped"),
+                    (
+                        "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                        " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'looped' if not (max(D, E) <= 1024"
+                        " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                    ),
+                    alternatives=(
+                        (
+                            "'stream' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                        (
+                            "'looped' if not (max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0) else 'stream'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'looped' if not"
+                            " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                            " else 'stream' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'looped'"
+                            " if not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0) else 'stream'"
+                        ),
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
                     (
-                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
-                        " and R > 0 else 'aligned'"
+                        "('given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned') if config.variant_1 == 'stream' else 'given'"
                     ),
                     alternatives=(
                         (
-                            "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            "('aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride3.do * bytes.do % 16 == 0)"
@@ -3283,7 +4162,8 @@ DESCRIPTION = runtime.Description(
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
-                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned')"
+                            " if config.variant_1 == 'stream' else 'given'"
                         ),
                     ),
                     group="_1",
@@ -3294,20 +4174,22 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16 if stream.rows_stream_1 <= 16"
                         " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1)))"
+                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
-                            "min(fit(16 if stream.rows_stream_1 <= 16"
+                            "(min(fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(G, 1) * B > gpu.sms or stream.width_stream_1 > 256"
+                            " (3 * stream.query_bytes_stream_1))), 16 if stream.width_stream_1 > 256"
+                            " and tiles(G, 1) * B * stream.rows_stream_1 <= 2 * gpu.sms else 32)"
+                            " if stream.rows_stream_1 <= 32 and tiles(G, 1) * B > gpu.sms"
+                            " or stream.width_stream_1 > 256"
                             " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
                             " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
                             " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
                             " else fit(16 if stream.rows_stream_1 <= 16"
                             " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))"
+                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -3316,22 +4198,63 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        "((64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
                         " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
                         " and float(min(tiles(G, 1) * B, 64) *"
                         " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
                         " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(G, 1) > 1 else 1"
+                        " if tiles(G, 1) > 1 else 1) if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
                 ),
-                runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
+                runtime.Knob(
+                    "merge_1",
+                    (8, 16, 32, 64, 128, 256),
+                    "128 if config.variant_1 == 'stream' else 8",
+                    group="_1",
+                ),
                 runtime.Knob(
                     "overlap_1",
                     ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
+                    "('late' if gpu.pdl else 'none') if config.variant_1 == 'stream' else 'none'",
                     group="_1",
                 ),
+                runtime.Knob(
+                    "tile.e_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "tile.d_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_1 == 'stream' else fit(D, 2 * gpu.tile)",
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64) if stride1.q > 1 or stride1.k > 1 or stride1.do > 1"
+                            " or stride1.v > 1 or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile))"
+                            " else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob("cache_looped_1", ("default", "stream", "bypass"), "'default'", group="_1_looped_1"),
                 runtime.Knob(
                     "tile.j_1",
                     (16, 32, 64, 128, 256),
@@ -3342,19 +4265,20 @@ DESCRIPTION = runtime.Description(
                         " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2,"
                         " 65536) if tile.t_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.t_1 *"
                         " stream.query_bytes_stream_1) // 2) // stream.key_bytes_stream_1), 16)"
+                        " if config.variant_1 == 'stream' else 16"
                     ),
                     alternatives=(
                         (
                             "max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.t_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
                         ),
                         (
                             "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.t_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) // 2) //"
-                            " stream.key_bytes_stream_1), 16)"
+                            " stream.key_bytes_stream_1), 16) if config.variant_1 == 'stream' else 16"
                         ),
                     ),
                     group="_1",
@@ -3362,20 +4286,47 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "loads_1",
                     ("pointers", "tma"),
-                    "'tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers'",
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.t_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.h_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, min(2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1), gpu.tile // 2"
+                            " // max(tile.d_looped_1, tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(G * R, 2 * gpu.tile // max(tile.d_looped_1, tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    (
+                        "(8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                        " if config.variant_1 == 'stream' else 1"
+                    ),
                     alternatives=(
                         (
-                            "2 if gpu.capability and tile.t_1 == 16"
+                            "(2 if gpu.capability and tile.t_1 == 16"
                             " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
                             " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
                             " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -3385,22 +4336,22 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4, 5),
                     (
                         "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                        " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                        " (tile.j_1 * stream.key_bytes_stream_1)), 1) if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
-                            "max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
+                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) if tile.j_1 > 32"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                         (
-                            "3 if tile.t_1 < 64 and max(min(2,"
+                            "(3 if tile.t_1 < 64 and max(min(2,"
                             " (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
                             " (tile.j_1 * stream.key_bytes_stream_1)), 1) > 1"
                             " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) <= gpu.sms"
                             " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t_1 * stream.query_bytes_stream_1) //"
-                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)"
+                            " (tile.j_1 * stream.key_bytes_stream_1)), 1)) if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
@@ -3421,6 +4372,7 @@ DESCRIPTION = runtime.Description(
                         " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                         " cdiv(stream.columns_stream_1, tile.j_1)"
                         " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        " if config.variant_1 == 'stream' else 1"
                     ),
                     alternatives=(
                         (
@@ -3433,6 +4385,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -3444,6 +4397,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -3455,6 +4409,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -3466,6 +4421,7 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                         (
                             "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
@@ -3477,32 +4433,138 @@ DESCRIPTION = runtime.Description(
                             " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
                             " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream' else 1"
                         ),
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
+                    "tile.j_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "128 if gpu.capability and tile.t_1 == 16"
-                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255"
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1))"
                     ),
                     alternatives=(
                         (
-                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 *"
+                            " tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                            " max(tile.h_looped_1 * tile.d_looped_1, tile.h_looped_1 * tile.e_looped_1) // 16)"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "registers_1",
+                    (128, 168, 255),
+                    (
+                        "(128 if gpu.capability and tile.t_1 == 16"
+                        " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
                             " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
                             " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
                             " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
                             " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
                             " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
                             " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
                         ),
                     ),
                     group="_1",
+                ),
+                runtime.Knob(
+                    "tile.t_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.e_looped_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
+                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1), gpu.tile // 2 //"
+                            " max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.j_looped_1 *"
+                            " tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1,"
+                            " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "split.t_looped_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_1 == 'stream'"
+                        " else fit(cdiv(N, tile.t_looped_1),"
+                        " max(4 * gpu.sms // max(cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1),"
+                        " 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'stream'"
+                            " else fit(cdiv(N, tile.t_looped_1), 4 *"
+                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) *"
+                            " (B + 1), 1), 1))"
+                        ),
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "warps_looped_1",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)"
+                        " if gpu.tile < launch.elements_looped_1"
+                        " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "1 if config.variant_1 == 'stream' else fit(32, launch.elements_looped_1 // 1024)",
+                    ),
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "stages_looped_1",
+                    (1, 2, 3, 4),
+                    "1 if config.variant_1 == 'stream' else 3 if launch.elements_looped_1 <= 2048 else 1",
+                    group="_1_looped_1",
+                ),
+                runtime.Knob(
+                    "overlap_looped_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "'none' if config.variant_1 == 'stream'"
+                        " else ('late' if (cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1) *"
+                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) >"
+                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_looped_1), split.t_looped_1)"
+                        " > 2) and cdiv(G * R, tile.h_looped_1) * cdiv(D, tile.d_looped_1) * (B + 1) *"
+                        " split.t_looped_1 * max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 *"
+                        " tile.d_looped_1, tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1_looped_1",
                 ),
                 runtime.Knob(
                     "tile.e",
@@ -3554,40 +4616,49 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N, 2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e))",
+                    (
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e))"
+                    ),
                     alternatives=(
                         (
-                            "fit(N, min(2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e),"
-                            " gpu.tile // 2 // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e), gpu.tile //"
+                            " 2 // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e)))"
                         ),
-                        "fit(N, 2 * gpu.tile // max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e) // 16)",
+                        (
+                            "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                            " max(tile.g * tile.r * tile.d, tile.g * tile.r * tile.e) // 16)"
+                        ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(L, max(B, 1)), 2 * gpu.tile //"
+                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile //"
                         " max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r * tile.e))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(L, max(B, 1)), min(2 * gpu.tile //"
-                            " max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r * tile.e), gpu.tile // 2"
-                            " // max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r * tile.e)))"
+                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r *"
+                            " tile.e), gpu.tile // 2 // max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g *"
+                            " tile.r * tile.e)))"
                         ),
                         (
-                            "fit(cdiv(L, max(B, 1)), 4 * (2 * gpu.tile //"
-                            " max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r * tile.e)))"
+                            "fit(cdiv(L, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.t * tile.g * tile.r * tile.d, tile.t * tile.g * tile.r *"
+                            " tile.e)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "split.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(L, tile.j), 4 * gpu.sms // max(cdiv(G, tile.g) * (B + 1), 1))",
+                    "fit(cdiv(L, tile.j), max(4 * gpu.sms // max(cdiv(G, tile.g) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(L, tile.j), 4 * (4 * gpu.sms // max(cdiv(G, tile.g) * (B + 1), 1)))",
+                        "fit(cdiv(L, tile.j), 4 * max(4 * gpu.sms // max(cdiv(G, tile.g) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -3601,7 +4672,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -3617,7 +4688,7 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                "(0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1_stream_1 * float(D)"
                 " if abs(estimate.part1_stream_1 * float(D)) >= 4.611686018427388e+18"
                 " else float(estimate.part2_stream_1)) * 2.0 / rate.memory if config.operands_1 == 'aligned'"
@@ -3662,10 +4733,31 @@ DESCRIPTION = runtime.Description(
                 " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
                 " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
-                " if split.j_1 > 1 and want_dq else 0.0) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part0 + 2.0 * estimate.part0 *"
+                " if split.j_1 > 1 and want_dq else 0.0) if config.variant_1 == 'stream'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_looped_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part0_looped_1 + (estimate.part1_looped_1 + 1.0 * estimate.part1_looped_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_looped_1 == 'bypass' else 1.0) /"
+                " max(estimate.part1_looped_1 * min(estimate.part40_looped_1 /"
+                " float(cdiv(estimate.part41_looped_1, gpu.sms)), 1.0), 1.0), 0.0)) + estimate.part42_looped_1 +"
+                " estimate.part43_looped_1 + estimate.part44_looped_1 + estimate.part44_looped_1 +"
+                " estimate.part45_looped_1 + estimate.part45_looped_1 +"
+                " (estimate.part46_looped_1 if given.slope else 0.0) +"
+                " (0.0 + (estimate.part0_looped_1 if want_dq else 0.0))) / rate.memory, estimate.part55_looped_1,"
+                " estimate.part70_looped_1, (estimate.part71_looped_1 *"
+                " (estimate.part74_looped_1 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part48_looped_1) *"
+                " (0.0 + log2(float(estimate.part9_looped_1)) * 1.0 + log2(float(estimate.part18_looped_1)) * 1.0) +"
+                " float(estimate.part47_looped_1) * (0.0 + log2(float(estimate.part13_looped_1)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part69_looped_1 *"
+                " max(float(config.warps_looped_1) / 4.0, fitted.nest_instruction_latency) + estimate.part54_looped_1)"
+                " + max(estimate.part71_looped_1 * estimate.part74_looped_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part75_looped_1) + fitted.nest_not_overlapped *"
+                " (estimate.part55_looped_1 + estimate.part70_looped_1 + estimate.part75_looped_1) if want_dq"
+                " else 0.0)) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + (estimate.part0 + 2.0 * estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0 * estimate.part48, 1.0), 0.0)) +"
                 " (estimate.part49 + 1.0 * estimate.part49 *"
                 " max(1.0 - estimate.part1 / max(estimate.part49 * estimate.part48, 1.0), 0.0)) +"
@@ -4484,7 +5576,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4528,6 +5620,511 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                (
+                    "launch.elements_looped_1",
+                    (
+                        "max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
+                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1)"
+                    ),
+                ),
+                ("estimate.part0_looped_1", "float(min(G * R * D * N, N * G * R * D) * 2)"),
+                ("estimate.part1_looped_1", "float(min(G * R * D * L, L * G * D) * 2)"),
+                (
+                    "estimate.part2_looped_1",
+                    (
+                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.slope == 1"
+                        " else 1, tile.h_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part3_looped_1",
+                    (
+                        "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do, stride3.v,"
+                        " stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                ("estimate.part4_looped_1", "max(estimate.part3_looped_1 if estimate.part3_looped_1 < 16 else 1, 1)"),
+                ("estimate.part5_looped_1", "gcd(16, stride3.q, stride1.q, G * R)"),
+                (
+                    "estimate.part6_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 8) if stride3.q == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part5_looped_1 < 16"
+                        " else estimate.part5_looped_1, 16, 8) if stride2.q == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 8) if stride1.q == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part7_looped_1",
+                    (
+                        "max(min(estimate.part6_looped_1,"
+                        " max(tile.t_looped_1 * tile.j_looped_1 * tile.h_looped_1 * tile.d_looped_1, tile.t_looped_1 *"
+                        " tile.j_looped_1 * tile.h_looped_1 * tile.e_looped_1) //"
+                        " (config.warps_looped_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_1",
+                    (
+                        "cdiv(tile.h_looped_1, min(tile.h_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1, tile.d_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.d_looped_1, estimate.part7_looped_1))",
+                ),
+                (
+                    "estimate.part10_looped_1",
+                    (
+                        "cdiv(tile.t_looped_1, min(tile.t_looped_1,"
+                        " cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1, tile.j_looped_1 *"
+                        " tile.h_looped_1 * tile.d_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part9_looped_1) * estimate.part8_looped_1 *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 8) if stride3.k == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 8) if stride1.k == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(config.warps_looped_1 * gpu.warp_size * estimate.part7_looped_1,"
+                        " tile.h_looped_1 * tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_1",
+                    (
+                        "cdiv(tile.d_looped_1, estimate.part9_looped_1) * estimate.part8_looped_1 *"
+                        " cdiv(tile.j_looped_1, estimate.part13_looped_1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_1",
+                    (
+                        "(0.5 if estimate.part12_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_looped_1)"
+                    ),
+                ),
+                ("estimate.part16_looped_1", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part17_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 8) if stride3.do == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part16_looped_1 < 16"
+                        " else estimate.part16_looped_1, 16, 8) if stride2.do == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_1",
+                    "min(config.warps_looped_1 * gpu.warp_size, cdiv(tile.e_looped_1, estimate.part7_looped_1))",
+                ),
+                (
+                    "estimate.part19_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part18_looped_1) * estimate.part8_looped_1 *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if gcd(16, stride2.v, stride1.v) < 16"
+                        " else gcd(16, stride2.v, stride1.v), 16, 8) if stride3.v == 1 else 1, tile.j_looped_1),"
+                        " min(min(estimate.part4_looped_1 if gcd(16, stride3.v, stride2.v, E) < 16"
+                        " else gcd(16, stride3.v, stride2.v, E), 16, 8) if stride1.v == 1 else 1, tile.e_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_1",
+                    (
+                        "cdiv(tile.e_looped_1, estimate.part18_looped_1) * estimate.part8_looped_1 *"
+                        " cdiv(tile.j_looped_1, estimate.part13_looped_1)"
+                    ),
+                ),
+                ("estimate.part22_looped_1", "gcd(16, stride2.saved_lse, G * R)"),
+                (
+                    "estimate.part23_looped_1",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.saved_lse) < 16 else gcd(16, stride1.saved_lse), 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, tile.t_looped_1),"
+                        " min(min(1 if estimate.part22_looped_1 < 16 else estimate.part22_looped_1, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, tile.h_looped_1))"
+                    ),
+                ),
+                ("estimate.part24_looped_1", "gcd(16, stride2.delta, G * R)"),
+                (
+                    "estimate.part25_looped_1",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.delta) < 16 else gcd(16, stride1.delta), 16, 4)"
+                        " if stride2.delta == 1 else 1, tile.t_looped_1),"
+                        " min(min(1 if estimate.part24_looped_1 < 16 else estimate.part24_looped_1, 16, 4)"
+                        " if stride1.delta == 1 else 1, tile.h_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_1",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " ((1.0 if estimate.part2_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1) if given.slope else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part8_looped_1))) +"
+                        " max(max(max(0.0 + (0.5 if estimate.part6_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_1) + estimate.part15_looped_1 +"
+                        " float(estimate.part14_looped_1 * estimate.part10_looped_1) + fitted.nest_registers *"
+                        " float(max(estimate.part11_looped_1, estimate.part14_looped_1)), 0.0 +"
+                        " (0.5 if estimate.part17_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_looped_1) +"
+                        " (0.5 if estimate.part20_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21_looped_1) + float(estimate.part21_looped_1 * estimate.part10_looped_1)"
+                        " + fitted.nest_registers * float(max(estimate.part19_looped_1, estimate.part21_looped_1))),"
+                        " 0.0 + estimate.part15_looped_1 + float(estimate.part14_looped_1 * estimate.part10_looped_1)"
+                        " + fitted.nest_registers * float(estimate.part14_looped_1)), 0.0 +"
+                        " (1.0 if estimate.part23_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1) +"
+                        " (1.0 if estimate.part25_looped_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part8_looped_1 * estimate.part10_looped_1, estimate.part11_looped_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_looped_1",
+                    (
+                        "min(min(estimate.part26_looped_1, 255.0), rate.registers /"
+                        " float(config.warps_looped_1 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part28_looped_1", "config.stages_looped_1 if estimate.part7_looped_1 > 1 else 1"),
+                ("estimate.part29_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_looped_1))"),
+                ("estimate.part30_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_looped_1))"),
+                ("estimate.part31_looped_1", "max(B + 1 - 1, 1)"),
+                (
+                    "estimate.part32_looped_1",
+                    (
+                        "float(max(cdiv(N, estimate.part31_looped_1), 1)) /"
+                        " float(cdiv(max(cdiv(N, estimate.part31_looped_1), 1), tile.t_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part33_looped_1",
+                    "1.0 * estimate.part29_looped_1 * estimate.part30_looped_1 * estimate.part32_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part34_looped_1",
+                    (
+                        "float(max(cdiv(L, estimate.part31_looped_1), 1)) /"
+                        " float(cdiv(max(cdiv(L, estimate.part31_looped_1), 1), tile.j_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_1",
+                    "1.0 * estimate.part29_looped_1 * estimate.part30_looped_1 * estimate.part34_looped_1 * 2.0",
+                ),
+                ("estimate.part36_looped_1", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_looped_1))"),
+                (
+                    "estimate.part37_looped_1",
+                    "1.0 * estimate.part36_looped_1 * estimate.part30_looped_1 * estimate.part32_looped_1 * 2.0",
+                ),
+                (
+                    "estimate.part38_looped_1",
+                    "1.0 * estimate.part36_looped_1 * estimate.part30_looped_1 * estimate.part34_looped_1 * 2.0",
+                ),
+                ("estimate.part39_looped_1", "1.0 * estimate.part30_looped_1 * estimate.part32_looped_1 * 4.0"),
+                (
+                    "estimate.part40_looped_1",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part27_looped_1, rate.threads) /"
+                        " float(config.warps_looped_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(float(estimate.part28_looped_1 - 1) *"
+                        " (0.0 + estimate.part33_looped_1 + estimate.part35_looped_1),"
+                        " float(estimate.part28_looped_1 - 1) *"
+                        " (0.0 + estimate.part37_looped_1 + estimate.part38_looped_1)), 0.0 *"
+                        " (0.0 + estimate.part35_looped_1)), 0.0 *"
+                        " (0.0 + estimate.part39_looped_1 + estimate.part39_looped_1)), 0.0 *"
+                        " (8.0 + (1.0 * estimate.part30_looped_1 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part41_looped_1",
+                    (
+                        "tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(B + 1, 1) *"
+                        " tiles(split.t_looped_1, 1)"
+                    ),
+                ),
+                ("estimate.part42_looped_1", "float(min(G * R * N * E, N * G * R * E) * 2)"),
+                ("estimate.part43_looped_1", "float(min(G * R * L * E, L * G * E) * 2)"),
+                ("estimate.part44_looped_1", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part45_looped_1", "float((B + 1) * 4)"),
+                ("estimate.part46_looped_1", "float(G * R * 4)"),
+                (
+                    "estimate.part47_looped_1",
+                    "cdiv(cdiv(cdiv(N, estimate.part31_looped_1), tile.t_looped_1), split.t_looped_1)",
+                ),
+                (
+                    "estimate.part48_looped_1",
+                    "estimate.part47_looped_1 * cdiv(cdiv(L, estimate.part31_looped_1), tile.j_looped_1)",
+                ),
+                ("estimate.part49_looped_1", "float(estimate.part48_looped_1 * cdiv(D, tile.d_looped_1))"),
+                (
+                    "estimate.part50_looped_1",
+                    (
+                        "estimate.part35_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part34_looped_1 if stride3.k == 1 else 1.0), estimate.part29_looped_1"
+                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part1_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part51_looped_1", "float(estimate.part48_looped_1 * cdiv(E, tile.e_looped_1))"),
+                (
+                    "estimate.part52_looped_1",
+                    "fitted.nest_l1_hit if estimate.part44_looped_1 <= float(gpu.shared_bytes // 2) else 1.0",
+                ),
+                ("estimate.part53_looped_1", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
+                (
+                    "estimate.part54_looped_1",
+                    (
+                        "(0.0 + estimate.part49_looped_1 *"
+                        " (0.0 + estimate.part33_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_looped_1"
+                        " if stride3.q == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part29_looped_1 *"
+                        " (estimate.part30_looped_1 if estimate.part29_looped_1 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part50_looped_1) +"
+                        " estimate.part51_looped_1 * (0.0 + estimate.part37_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part32_looped_1"
+                        " if stride3.do == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part36_looped_1 *"
+                        " (estimate.part30_looped_1 if estimate.part36_looped_1 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part42_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part38_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34_looped_1 if stride3.v == 1"
+                        " else 1.0), estimate.part36_looped_1 if stride1.v == 1 else 1.0) * 2.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part43_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + float(estimate.part48_looped_1) * (0.0 + estimate.part50_looped_1) +"
+                        " float(estimate.part47_looped_1) *"
+                        " (0.0 + estimate.part39_looped_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_looped_1"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part30_looped_1 *"
+                        " (estimate.part32_looped_1 if estimate.part30_looped_1 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part52_looped_1 / 1.0 +"
+                        " estimate.part39_looped_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_looped_1 if stride2.delta == 1 else 1.0),"
+                        " estimate.part30_looped_1 * (estimate.part32_looped_1"
+                        " if estimate.part30_looped_1 >= float(stride2.delta) else 1.0) if stride1.delta == 1"
+                        " else 1.0) * 4.0)) * estimate.part52_looped_1 / 1.0 +"
+                        " (estimate.part33_looped_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part32_looped_1 if stride3.dq == 1 else 1.0),"
+                        " estimate.part30_looped_1 * (estimate.part32_looped_1"
+                        " if estimate.part30_looped_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part29_looped_1 * (estimate.part30_looped_1"
+                        " if estimate.part29_looped_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part53_looped_1 + estimate.part53_looped_1 +"
+                        " (1.0 * estimate.part30_looped_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part30_looped_1 if stride1.slope == 1"
+                        " else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part46_looped_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part26_looped_1 - estimate.part27_looped_1) *"
+                        " float(config.warps_looped_1 * gpu.warp_size) *"
+                        " float(max(estimate.part48_looped_1 * cdiv(D, tile.d_looped_1), estimate.part48_looped_1 *"
+                        " cdiv(E, tile.e_looped_1), estimate.part48_looped_1, estimate.part47_looped_1, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_1",
+                    "float(cdiv(estimate.part41_looped_1, gpu.sms)) * estimate.part54_looped_1 / rate.clock",
+                ),
+                (
+                    "estimate.part56_looped_1",
+                    "estimate.part14_looped_1 * estimate.part10_looped_1 * (3 if want_dq else 0)",
+                ),
+                ("estimate.part57_looped_1", "estimate.part14_looped_1 * (1 if want_dq else 0)"),
+                (
+                    "estimate.part58_looped_1",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part14_looped_1, estimate.part12_looped_1)) +"
+                        " (0.0 if min(estimate.part12_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_looped_1))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_1",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_looped_1 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part60_looped_1",
+                    (
+                        "estimate.part8_looped_1 * cdiv(tile.j_looped_1, estimate.part13_looped_1) *"
+                        " estimate.part10_looped_1"
+                    ),
+                ),
+                (
+                    "estimate.part61_looped_1",
+                    "cdiv(tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part62_looped_1",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_looped_1 * estimate.part10_looped_1)"
+                    ),
+                ),
+                ("estimate.part63_looped_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part64_looped_1",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
+                ),
+                ("estimate.part65_looped_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part66_looped_1",
+                    (
+                        "max(min(min(estimate.part4_looped_1 if estimate.part63_looped_1 < 16"
+                        " else estimate.part63_looped_1, 16, 8) if stride3.dq == 1 else 1, tile.t_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part64_looped_1 < 16"
+                        " else estimate.part64_looped_1, 16, 8) if stride2.dq == 1 else 1, tile.h_looped_1),"
+                        " min(min(estimate.part4_looped_1 if estimate.part65_looped_1 < 16"
+                        " else estimate.part65_looped_1, 16, 8) if stride1.dq == 1 else 1, tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part67_looped_1",
+                    (
+                        "min(tile.j_looped_1, cdiv(gpu.warp_size * estimate.part7_looped_1, tile.h_looped_1 *"
+                        " tile.d_looped_1))"
+                    ),
+                ),
+                (
+                    "estimate.part68_looped_1",
+                    (
+                        "(fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part49_looped_1 *"
+                        " (fitted.nest_issue * float(estimate.part56_looped_1 + estimate.part11_looped_1 +"
+                        " estimate.part57_looped_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part11_looped_1, estimate.part6_looped_1)) / 1.0 +"
+                        " estimate.part58_looped_1) + 0.0 + estimate.part59_looped_1) + estimate.part51_looped_1 *"
+                        " (fitted.nest_issue * float(estimate.part21_looped_1 * estimate.part10_looped_1 *"
+                        " (3 if want_dq else 0) + estimate.part19_looped_1 + estimate.part21_looped_1 *"
+                        " (1 if want_dq else 0)) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_looped_1, estimate.part17_looped_1)) +"
+                        " (0.0 if min(estimate.part17_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_looped_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part21_looped_1, estimate.part20_looped_1))"
+                        " + (0.0 if min(estimate.part20_looped_1,"
+                        " cdiv(tile.e_looped_1 * tile.h_looped_1 * tile.j_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_looped_1))) /"
+                        " 1.0) + 0.0 + estimate.part59_looped_1) + float(estimate.part48_looped_1) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j_looped_1, estimate.part13_looped_1) *"
+                        " estimate.part10_looped_1 * 11 + estimate.part56_looped_1 + estimate.part60_looped_1 *"
+                        " ((16 if want_dq else 0) + (32 if want_dq and given.cap else 0) +"
+                        " (1 if want_dq and given.slope else 0) + 1) + estimate.part57_looped_1) +"
+                        " (0.0 + estimate.part58_looped_1) +"
+                        " (0.0 + float(estimate.part60_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_looped_1, estimate.part7_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part9_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.d_looped_1, estimate.part7_looped_1)) else 0.0)) * 1.0 +"
+                        " float(estimate.part60_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_looped_1, estimate.part7_looped_1)))) +"
+                        " (fitted.nest_across_warps if estimate.part18_looped_1 >"
+                        " min(gpu.warp_size, cdiv(tile.e_looped_1, estimate.part7_looped_1)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part47_looped_1) *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_1 * 4 + estimate.part11_looped_1 *"
+                        " (2 if want_dq else 0) + estimate.part8_looped_1 * estimate.part10_looped_1 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8_looped_1 * estimate.part10_looped_1,"
+                        " estimate.part23_looped_1)) + (0.0"
+                        " if min(estimate.part23_looped_1, estimate.part61_looped_1) == 0"
+                        " else estimate.part62_looped_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8_looped_1 * estimate.part10_looped_1,"
+                        " estimate.part25_looped_1)) + (0.0"
+                        " if min(estimate.part25_looped_1, estimate.part61_looped_1) == 0"
+                        " else estimate.part62_looped_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_1, estimate.part66_looped_1)) +"
+                        " (0.0 if min(estimate.part66_looped_1,"
+                        " cdiv(tile.d_looped_1 * tile.h_looped_1 * tile.t_looped_1, config.warps_looped_1 *"
+                        " gpu.warp_size)) == estimate.part7_looped_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_1))) /"
+                        " 1.0 if want_dq else 0.0)) + (0.0 + float(estimate.part11_looped_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part67_looped_1)) +"
+                        " (fitted.nest_across_warps if estimate.part13_looped_1 > estimate.part67_looped_1 else 0.0))"
+                        " * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(6 + estimate.part8_looped_1 * (1 + (20 if want_dq else 0))) +"
+                        " (0.0 + estimate.part68_looped_1 + estimate.part68_looped_1 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part8_looped_1, estimate.part2_looped_1)) +"
+                        " (0.0 if min(estimate.part2_looped_1,"
+                        " cdiv(tile.h_looped_1, config.warps_looped_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part8_looped_1))) / 1.0"
+                        " if given.slope else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part70_looped_1",
+                    (
+                        "float(cdiv(estimate.part41_looped_1, gpu.sms) * config.warps_looped_1 * gpu.warp_size) *"
+                        " estimate.part69_looped_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71_looped_1",
+                    (
+                        "max(float(cdiv(estimate.part41_looped_1, gpu.sms)) / estimate.part40_looped_1,"
+                        " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_looped_1",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_looped_1 - 1)))",
+                ),
+                ("estimate.part73_looped_1", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part74_looped_1",
+                    (
+                        "0.0 + estimate.part49_looped_1 * estimate.part72_looped_1 + estimate.part51_looped_1 *"
+                        " estimate.part72_looped_1 + float(estimate.part48_looped_1) *"
+                        " (2.0 / estimate.part73_looped_1) + float(estimate.part47_looped_1) *"
+                        " (2.0 / estimate.part73_looped_1) + 1.0 * (1.0 / estimate.part73_looped_1)"
+                    ),
+                ),
+                ("estimate.part75_looped_1", "float(estimate.part41_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 (
                     "launch.elements",
                     "max(tile.j * tile.t * tile.g * tile.r * tile.d, tile.j * tile.t * tile.g * tile.r * tile.e)",
@@ -4707,31 +6304,37 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part32", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part33", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r))"),
                 ("estimate.part34", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g))"),
-                ("estimate.part35", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
+                ("estimate.part35", "max(B + 1 - 1, 1)"),
                 (
                     "estimate.part36",
-                    "1.0 * estimate.part32 * estimate.part33 * estimate.part34 * estimate.part35 * 2.0",
+                    "float(max(cdiv(N, estimate.part35), 1)) / float(cdiv(max(cdiv(N, estimate.part35), 1), tile.t))",
                 ),
-                ("estimate.part37", "max(cdiv(L, max(B, 1)), 1)"),
-                ("estimate.part38", "float(estimate.part37) / float(cdiv(estimate.part37, tile.j))"),
+                (
+                    "estimate.part37",
+                    "1.0 * estimate.part32 * estimate.part33 * estimate.part34 * estimate.part36 * 2.0",
+                ),
+                (
+                    "estimate.part38",
+                    "float(max(cdiv(L, estimate.part35), 1)) / float(cdiv(max(cdiv(L, estimate.part35), 1), tile.j))",
+                ),
                 ("estimate.part39", "1.0 * estimate.part32 * estimate.part34 * estimate.part38 * 2.0"),
                 ("estimate.part40", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 (
                     "estimate.part41",
-                    "1.0 * estimate.part40 * estimate.part33 * estimate.part34 * estimate.part35 * 2.0",
+                    "1.0 * estimate.part40 * estimate.part33 * estimate.part34 * estimate.part36 * 2.0",
                 ),
                 ("estimate.part42", "1.0 * estimate.part40 * estimate.part34 * estimate.part38 * 2.0"),
                 ("estimate.part43", "1.0 * estimate.part33 * estimate.part34 * 4.0"),
-                ("estimate.part44", "1.0 * estimate.part33 * estimate.part34 * estimate.part35 * 4.0"),
+                ("estimate.part44", "1.0 * estimate.part33 * estimate.part34 * estimate.part36 * 4.0"),
                 ("estimate.part45", "0.0 + (estimate.part43 if given.slope else 0.0) + estimate.part44"),
                 (
                     "estimate.part46",
                     (
                         "max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(float(estimate.part31 - 1) * (0.0 + estimate.part36 + estimate.part39),"
+                        " max(max(max(max(max(float(estimate.part31 - 1) * (0.0 + estimate.part37 + estimate.part39),"
                         " float(estimate.part31 - 1) * (0.0 + estimate.part41 + estimate.part42)), 0.0 *"
-                        " (estimate.part45 + estimate.part44 + estimate.part36)), 0.0), 0.0 *"
+                        " (estimate.part45 + estimate.part44 + estimate.part37)), 0.0), 0.0 *"
                         " (estimate.part45 + estimate.part41)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
@@ -4743,16 +6346,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part52", "float(G * R * 4)"),
                 ("estimate.part53", "float(min(G * N * R, N * G * R) * 4)"),
                 ("estimate.part54", "float((B + 1) * 4)"),
-                ("estimate.part55", "cdiv(cdiv(cdiv(L, max(B, 1)), tile.j), split.j)"),
-                ("estimate.part56", "cdiv(D, tile.d) * estimate.part55 * cdiv(N, tile.t)"),
+                ("estimate.part55", "cdiv(cdiv(cdiv(L, estimate.part35), tile.j), split.j)"),
+                ("estimate.part56", "cdiv(D, tile.d) * estimate.part55 * cdiv(cdiv(N, estimate.part35), tile.t)"),
                 ("estimate.part57", "estimate.part56 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
                 ("estimate.part58", "estimate.part33 * (estimate.part34 if estimate.part33 >= float(R) else 1.0)"),
                 (
                     "estimate.part59",
                     (
-                        "estimate.part36 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part35 if stride3.q == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part35 if estimate.part58 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        "estimate.part37 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part36 if stride3.q == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part36 if estimate.part58 >= float(stride3.q) else 1.0) if stride2.q == 1"
                         " else 1.0), estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride2.q)"
                         " else 1.0) if stride1.q == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
@@ -4774,8 +6377,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part62",
                     (
                         "estimate.part41 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part35 if stride3.do == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part35 if estimate.part58 >= float(stride3.do) else 1.0) if stride2.do == 1"
+                        " (max(max(max(1.0, estimate.part36 if stride3.do == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part36 if estimate.part58 >= float(stride3.do) else 1.0) if stride2.do == 1"
                         " else 1.0), estimate.part40 * (estimate.part33 if estimate.part40 >= float(stride2.do)"
                         " else 1.0) if stride1.do == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
@@ -4790,13 +6393,13 @@ DESCRIPTION = runtime.Description(
                         " (max(1.0, estimate.part58 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
                         " estimate.part44 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part35 if stride2.saved_lse == 1 else 1.0), estimate.part58 *"
-                        " (estimate.part35 if estimate.part58 >= float(stride2.saved_lse) else 1.0)"
+                        " (max(max(1.0, estimate.part36 if stride2.saved_lse == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part36 if estimate.part58 >= float(stride2.saved_lse) else 1.0)"
                         " if stride1.saved_lse == 1 else 1.0) * 4.0)) * estimate.part64 / 1.0"
                     ),
                 ),
                 ("estimate.part66", "float(cdiv(D, tile.d) * estimate.part55)"),
-                ("estimate.part67", "cdiv(E, tile.e) * estimate.part55 * cdiv(N, tile.t)"),
+                ("estimate.part67", "cdiv(E, tile.e) * estimate.part55 * cdiv(cdiv(N, estimate.part35), tile.t)"),
                 ("estimate.part68", "estimate.part67 * cdiv(R, tile.r) * cdiv(D, tile.d)"),
                 ("estimate.part69", "float(estimate.part67 * cdiv(R, tile.r))"),
                 ("estimate.part70", "float(cdiv(E, tile.e) * estimate.part55)"),
@@ -4812,8 +6415,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part34 if estimate.part40 >= float(stride2.v) else 1.0) if stride1.v == 1"
                         " else 1.0) * 2.0)) * 1.0 / 1.0) + estimate.part63 *"
                         " (estimate.part65 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35 if stride2.delta == 1 else 1.0),"
-                        " estimate.part58 * (estimate.part35 if estimate.part58 >= float(stride2.delta) else 1.0)"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36 if stride2.delta == 1 else 1.0),"
+                        " estimate.part58 * (estimate.part36 if estimate.part58 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0)) * estimate.part64 / 1.0 + estimate.part59) + 0.0 +"
                         " estimate.part66 * (0.0 + (estimate.part39 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part38 if stride3.dk == 1"
@@ -5018,9 +6621,6 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part106", "0.0 + log2(float(estimate.part7)) * 1.0"),
                 ("estimate.part107", "0.0 + log2(float(estimate.part8 * estimate.part10)) * 1.0"),
                 ("estimate.part108", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "N + L + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -5042,6 +6642,13 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
+                (
+                    "config.variant_1 != 'looped' or not"
+                    " (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)"
+                ),
+                "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
+                "config.variant_1 != 'looped' or config.warps_looped_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'looped' or gpu.pdl or config.overlap_looped_1 == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -5106,6 +6713,45 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                     " and stride3.v * bytes.v % 16 == 0)"
                 ),
+                "config.variant_1 != 'stream' or tile.e_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.d_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.cache_looped_1 == 'default'",
+                "config.variant_1 != 'stream' or tile.h_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.j_looped_1 == 1",
+                "config.variant_1 != 'stream' or tile.t_looped_1 == 1",
+                "config.variant_1 != 'stream' or split.t_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.warps_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.stages_looped_1 == 1",
+                "config.variant_1 != 'stream' or config.overlap_looped_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.e_looped_1 <= next_power_of_2(E)",
+                "config.variant_1 != 'looped' or tile.d_looped_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'looped' or tile.h_looped_1 <= next_power_of_2(G * R)",
+                "config.variant_1 != 'looped' or tile.j_looped_1 <= next_power_of_2(L)",
+                "config.variant_1 != 'looped' or tile.t_looped_1 <= next_power_of_2(N)",
+                (
+                    "config.variant_1 != 'looped' or min(64, next_power_of_2(E) * next_power_of_2(D) *"
+                    " next_power_of_2(G * R) * next_power_of_2(L) * next_power_of_2(N)) <= launch.elements_looped_1"
+                ),
+                "config.variant_1 != 'looped' or split.t_looped_1 <= next_power_of_2(cdiv(N, tile.t_looped_1))",
+                (
+                    "config.variant_1 != 'looped' or config.warps_looped_1 == 1"
+                    " or 2 * config.warps_looped_1 * gpu.warp_size <= launch.elements_looped_1"
+                ),
+                (
+                    "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_looped_1 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_1 != 'looped' or config.operands_1 == 'given'",
+                "config.variant_1 != 'looped' or tile.t_1 == 16",
+                "config.variant_1 != 'looped' or config.group_1 == 1",
+                "config.variant_1 != 'looped' or config.merge_1 == 8",
+                "config.variant_1 != 'looped' or config.overlap_1 == 'none'",
+                "config.variant_1 != 'looped' or tile.j_1 == 16",
+                "config.variant_1 != 'looped' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'looped' or config.warps_1 == 1",
+                "config.variant_1 != 'looped' or config.stages_1 == 1",
+                "config.variant_1 != 'looped' or split.j_1 == 1",
+                "config.variant_1 != 'looped' or config.registers_1 == 128",
             ),
             scratch=(
                 runtime.Tensor(
@@ -5565,7 +7211,63 @@ DESCRIPTION = runtime.Description(
                         "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
                         "config.overlap_1",
                         "want_dq",
+                        "want_dq",
                         "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "varlen_attention_backward_dq_dk_dv_dq_looped",
+                    programs=(
+                        "tiles(G * R, tile.h_looped_1) * tiles(D, tile.d_looped_1) * tiles(B + 1, 1) *"
+                        " tiles(split.t_looped_1, 1) if config.variant_1 == 'looped' and want_dq else 0"
+                    ),
+                    warps="config.warps_looped_1",
+                    pdl="config.overlap_looped_1 != 'none' and config.overlap_looped_1 != 'within'",
+                    tensors=("do", "saved_lse", "delta", "q", "k", "v", "cu_q", "cu_k", "slope", "dq"),
+                    scalars=("window", "ahead", "cap", "scale"),
+                    values=(
+                        "tiles(split.t_looped_1, 1)",
+                        "tiles(B + 1, 1)",
+                        "tiles(D, tile.d_looped_1)",
+                        "G",
+                        "D",
+                        "B",
+                        "E",
+                        "N",
+                        "split.t_looped_1",
+                        "L",
+                        "dtype(call.int)",
+                        "tile.h_looped_1",
+                        "R",
+                        "tile.d_looped_1",
+                        (
+                            "gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do,"
+                            " stride3.v, stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, E, stride3.q, stride2.q, stride3.k, stride2.k, stride3.do, stride2.do,"
+                            " stride3.v, stride2.v, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "divides(tile.d_looped_1, D)",
+                        "config.overlap_looped_1",
+                        "tile.t_looped_1",
+                        "config.stages_looped_1",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_looped_1 == 'bypass' else ''",
+                        "tile.j_looped_1",
+                        "given.slope",
+                        "'' if config.cache_looped_1 == 'default' else 'evict_first'",
+                        "tile.e_looped_1",
+                        "divides(tile.e_looped_1, E)",
+                        "causal",
+                        "given.window",
+                        "given.ahead",
+                        "given.cap",
                     ),
                 ),
                 runtime.Launch(
@@ -5609,9 +7311,9 @@ DESCRIPTION = runtime.Description(
                             " else 0, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0) < 16 else 1"
                         ),
                         "tile.d",
+                        "config.stages",
                         "divides(tile.d, D)",
                         "tile.j",
-                        "config.stages",
                         "want_dk",
                         (
                             "gcd(16, D, E, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dv"
@@ -5642,7 +7344,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5400935c5862",
+            digest="f8cc3a948002",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -5732,18 +7434,19 @@ DESCRIPTION = runtime.Description(
             knobs=(
                 runtime.Knob(
                     "variant_1",
-                    ("tokens_flat", "tokens", "looped"),
+                    ("tokens_flat", "tokens", "segments", "looped"),
                     (
                         "'tokens_flat' if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                         " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                         " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
                         " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                         " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                         " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
+                        " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                        " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
                         " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                         " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
@@ -5755,17 +7458,18 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
                             " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
@@ -5776,17 +7480,36 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
                             " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
                             " and (stride2.dq == stride1.dq * D or G * R == 1))"
-                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_flat'"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
+                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
+                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
+                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
+                        ),
+                        (
+                            "'segments' if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
+                            " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
+                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
+                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D) else 'tokens'"
+                            " if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
+                            " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
+                            " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
+                            " and (stride2.dq == stride1.dq * D or G * R == 1))"
+                            " and not divides(fit(gpu.tile, max(16, 2 * D - 1)), D)) else 'segments'"
+                            " if cdiv(N, max(B + 1 - 1, 1)) * G * R * D <= 512 else 'tokens_flat'"
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
@@ -5816,12 +7539,33 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob(
+                    "tile.b_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
+                        " else fit(B + 1, min(gpu.tile // 2, 64)) if config.variant_1 == 'segments' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
+                            " else fit(B + 1, min(gpu.tile // 2, 64 if 8 * (B + 1) >= 448 * cdiv(B + 1, 64) else 32"
+                            " if 8 * (B + 1) >= 224 * cdiv(B + 1, 32) else 16)"
+                            " if 5 * (B + 1) < 4 * fit(B + 1, min(gpu.tile // 2, 64)) *"
+                            " cdiv(B + 1, fit(B + 1, min(gpu.tile // 2, 64))) else min(gpu.tile // 2, 64))"
+                            " if config.variant_1 == 'segments' else 1"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
                     "tile.d_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_1 == 'tokens_flat'"
                         " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
-                        " if config.variant_1 == 'tokens' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_1 == 'tokens' else fit(D, gpu.tile // 2 // tile.b_1)"
+                        " if config.variant_1 == 'segments' else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
@@ -5832,6 +7576,10 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
                             " if config.variant_1 == 'tokens'"
+                            " else fit(D, min(gpu.tile // 2 // tile.b_1, 64) if stride1.dq_sum > 1"
+                            " or 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_1)) else gpu.tile // 2 // tile.b_1)"
+                            " if config.variant_1 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64) if stride1.dq_sum > 1"
                             " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
@@ -5843,6 +7591,11 @@ DESCRIPTION = runtime.Description(
                             " cdiv(D, fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
                             " if config.variant_1 == 'tokens'"
+                            " else fit(D, min(gpu.tile // 2 // tile.b_1, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, gpu.tile // 2 // tile.b_1) *"
+                            " cdiv(D, fit(D, gpu.tile // 2 // tile.b_1)) else gpu.tile // 2 // tile.b_1)"
+                            " if config.variant_1 == 'segments'"
                             " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
                             " if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -5850,14 +7603,26 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("stages_1", (1, 2, 3, 4), "1", group="_1"),
                 runtime.Knob(
                     "tile.h_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_1 == 'tokens_flat'"
                         " else fit(G * R, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // tile.d_1)"
-                        " if config.variant_1 == 'tokens' else fit(G * R, 2 * gpu.tile // tile.d_1)"
+                        " if config.variant_1 == 'tokens'"
+                        " else fit(G * R, min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R * cdiv(D, tile.d_1) *"
+                        " cdiv(B + 1, tile.b_1) // (2 * gpu.sms))) if config.variant_1 == 'segments'"
+                        " else fit(G * R, 2 * gpu.tile // tile.d_1)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'tokens_flat'"
+                            " else fit(G * R, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // tile.d_1)"
+                            " if config.variant_1 == 'tokens'"
+                            " else fit(G * R, 4 * min(gpu.tile // 2 // (tile.d_1 * tile.b_1), G * R *"
+                            " cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) // (2 * gpu.sms)))"
+                            " if config.variant_1 == 'segments' else fit(G * R, 2 * gpu.tile // tile.d_1)"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -5868,7 +7633,20 @@ DESCRIPTION = runtime.Description(
                         "1 if config.variant_1 == 'tokens_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
                         " (tile.h_1 * tile.d_1)) if config.variant_1 == 'tokens'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1))"
+                        " if config.variant_1 == 'segments'"
+                        " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_1 == 'tokens_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.h_1 * tile.d_1)) if config.variant_1 == 'tokens'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (gpu.tile // 2 // (tile.h_1 * tile.d_1 * tile.b_1)))"
+                            " if config.variant_1 == 'segments'"
+                            " else fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -5876,15 +7654,17 @@ DESCRIPTION = runtime.Description(
                     "split.t_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_1), 4 * gpu.sms //"
-                        " max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1))"
+                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                        " if config.variant_1 == 'segments'"
+                        " else fit(cdiv(N, tile.t_1), max(4 * gpu.sms //"
+                        " max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
+                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                            " if config.variant_1 == 'segments'"
                             " else fit(cdiv(N, tile.t_1), 4 *"
-                            " (4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1)))"
+                            " max(4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1), 1))"
                         ),
                     ),
                     group="_1",
@@ -5896,8 +7676,10 @@ DESCRIPTION = runtime.Description(
                         "fit(16, max(launch.elements_tokens_flat_1 // 512,"
                         " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
                         " else fit(16, max(launch.elements_tokens_1 // 512, min(launch.elements_tokens_1 // 128, 4)))"
-                        " if config.variant_1 == 'tokens' else fit(32, launch.elements_looped_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_1"
+                        " if config.variant_1 == 'tokens'"
+                        " else fit(16, max(launch.elements_segments_1 // 512,"
+                        " min(launch.elements_segments_1 // 128, 4))) if config.variant_1 == 'segments'"
+                        " else fit(32, launch.elements_looped_1 // 1024) if gpu.tile < launch.elements_looped_1"
                         " else fit(16, max(launch.elements_looped_1 // 512, min(launch.elements_looped_1 // 128, 4)))"
                     ),
                     alternatives=(
@@ -5906,8 +7688,19 @@ DESCRIPTION = runtime.Description(
                             " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
                             " else fit(16, max(launch.elements_tokens_1 // 512,"
                             " min(launch.elements_tokens_1 // 128, 4))) if config.variant_1 == 'tokens'"
+                            " else fit(16, max(launch.elements_segments_1 // 512,"
+                            " min(launch.elements_segments_1 // 128, 4))) if config.variant_1 == 'segments'"
                             " else fit(32, launch.elements_looped_1 // 1024)"
                         ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens' else 1"
+                        " if config.variant_1 == 'segments' else 3 if launch.elements_looped_1 <= 8192 else 1"
                     ),
                     group="_1",
                 ),
@@ -5923,9 +7716,15 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 * tile.h_1 *"
                         " tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_1 == 'tokens'"
+                        " else (('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) *"
+                        " tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1) > 2)"
+                        " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * cdiv(B + 1, tile.b_1) * tile.t_1 * tile.h_1"
+                        " * tile.d_1 * tile.b_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_1 == 'segments'"
                         " else ('late' if (cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1"
                         " * tile.h_1 * tile.d_1 > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_1), split.t_1) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t_1), split.t_1) > 2)"
                         " and cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1) * split.t_1 * tile.t_1 * tile.h_1 *"
                         " tile.d_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
@@ -6059,6 +7858,20 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, estimate.part28_tokens_1) + fitted.nest_not_overlapped *"
                 " (estimate.part18_tokens_1 + estimate.part25_tokens_1 + estimate.part28_tokens_1) if want_dq"
                 " else 0.0) if config.variant_1 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_segments_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                " max(float(estimate.part0_segments_1 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part0_segments_1 * 2) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part17_segments_1, estimate.part24_segments_1,"
+                " (estimate.part25_segments_1 * (estimate.part26_segments_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_segments_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part16_segments_1) +"
+                " max(estimate.part25_segments_1 * estimate.part26_segments_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part27_segments_1) + fitted.nest_not_overlapped *"
+                " (estimate.part17_segments_1 + estimate.part24_segments_1 + estimate.part27_segments_1)"
+                " if want_dq else 0.0) if config.variant_1 == 'segments'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -6463,23 +8276,198 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part27_tokens_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part28_tokens_1", "float(estimate.part3_tokens_1) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_segments_1", "tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1"),
+                ("estimate.part0_segments_1", "min(G * R * D * N, N * G * R * D)"),
+                ("estimate.part1_segments_1", "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)"),
+                ("estimate.part2_segments_1", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3_segments_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
+                ("estimate.part4_segments_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
+                (
+                    "estimate.part5_segments_1",
+                    (
+                        "float(max(estimate.part2_segments_1, 1)) /"
+                        " float(cdiv(max(estimate.part2_segments_1, 1), tile.t_1))"
+                    ),
+                ),
+                (
+                    "estimate.part6_segments_1",
+                    (
+                        "1.0 * (float(max(B + 1, 1)) / float(cdiv(max(B + 1, 1), tile.b_1))) *"
+                        " estimate.part3_segments_1 * estimate.part4_segments_1 * estimate.part5_segments_1"
+                    ),
+                ),
+                (
+                    "estimate.part7_segments_1",
+                    (
+                        "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part8_segments_1",
+                    "max(estimate.part7_segments_1 if estimate.part7_segments_1 < 16 else 1, 1)",
+                ),
+                ("estimate.part9_segments_1", "gcd(16, stride3.dq_sum, stride1.dq_sum, G * R)"),
+                (
+                    "estimate.part10_segments_1",
+                    (
+                        "max(min(min(estimate.part8_segments_1 if gcd(16, stride2.dq_sum, stride1.dq_sum) < 16"
+                        " else gcd(16, stride2.dq_sum, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1"
+                        " else 1, tile.t_1), min(min(estimate.part8_segments_1 if estimate.part9_segments_1 < 16"
+                        " else estimate.part9_segments_1, 16, 4) if stride2.dq_sum == 1 else 1, tile.h_1),"
+                        " min(min(estimate.part8_segments_1 if gcd(16, stride3.dq_sum, stride2.dq_sum, D) < 16"
+                        " else gcd(16, stride3.dq_sum, stride2.dq_sum, D), 16, 4) if stride1.dq_sum == 1"
+                        " else 1, tile.d_1))"
+                    ),
+                ),
+                (
+                    "estimate.part11_segments_1",
+                    (
+                        "max(min(estimate.part10_segments_1, tile.t_1 * tile.h_1 * tile.d_1 * tile.b_1 //"
+                        " (config.warps_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part12_segments_1",
+                    "cdiv(tile.b_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.b_1, estimate.part11_segments_1)))",
+                ),
+                (
+                    "estimate.part13_segments_1",
+                    (
+                        "estimate.part12_segments_1 * cdiv(tile.d_1,"
+                        " min(tile.d_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part11_segments_1, tile.b_1)))"
+                        " * cdiv(tile.h_1, min(tile.h_1, cdiv(config.warps_1 * gpu.warp_size *"
+                        " estimate.part11_segments_1, tile.d_1 * tile.b_1))) *"
+                        " cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size *"
+                        " estimate.part11_segments_1, tile.h_1 * tile.d_1 * tile.b_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_segments_1",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (1.0 if estimate.part10_segments_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_segments_1) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_segments_1))"
+                    ),
+                ),
+                (
+                    "estimate.part15_segments_1",
+                    (
+                        "min(min(estimate.part14_segments_1, 255.0), rate.registers /"
+                        " float(config.warps_1 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part16_segments_1",
+                    (
+                        "(0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
+                        " (0.0 + estimate.part6_segments_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_segments_1"
+                        " if stride3.dq_sum == 1 else 1.0), estimate.part4_segments_1 *"
+                        " (estimate.part5_segments_1 if estimate.part4_segments_1 >= float(stride3.dq_sum) else 1.0)"
+                        " if stride2.dq_sum == 1 else 1.0), estimate.part3_segments_1 *"
+                        " (estimate.part4_segments_1 if estimate.part3_segments_1 >= float(stride2.dq_sum) else 1.0)"
+                        " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part6_segments_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part5_segments_1"
+                        " if stride3.dq == 1 else 1.0), estimate.part4_segments_1 *"
+                        " (estimate.part5_segments_1 if estimate.part4_segments_1 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part3_segments_1 *"
+                        " (estimate.part4_segments_1 if estimate.part3_segments_1 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part14_segments_1 - estimate.part15_segments_1) *"
+                        " float(config.warps_1 * gpu.warp_size) *"
+                        " float(max(cdiv(estimate.part2_segments_1, tile.t_1), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part17_segments_1",
+                    "float(cdiv(estimate.part1_segments_1, gpu.sms)) * estimate.part16_segments_1 / rate.clock",
+                ),
+                ("estimate.part18_segments_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                (
+                    "estimate.part19_segments_1",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
+                ),
+                (
+                    "estimate.part20_segments_1",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part21_segments_1",
+                    (
+                        "max(min(min(estimate.part8_segments_1 if estimate.part18_segments_1 < 16"
+                        " else estimate.part18_segments_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
+                        " min(min(estimate.part8_segments_1 if estimate.part19_segments_1 < 16"
+                        " else estimate.part19_segments_1, 16, 8) if stride2.dq == 1 else 1, tile.h_1),"
+                        " min(min(estimate.part8_segments_1 if estimate.part20_segments_1 < 16"
+                        " else estimate.part20_segments_1, 16, 8) if stride1.dq == 1 else 1, tile.d_1))"
+                    ),
+                ),
+                ("estimate.part22_segments_1", "config.stages_1 if estimate.part11_segments_1 > 1 else 1"),
+                (
+                    "estimate.part23_segments_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
+                        " (fitted.nest_issue * float(estimate.part13_segments_1 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_segments_1,"
+                        " estimate.part10_segments_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_segments_1, estimate.part21_segments_1)) +"
+                        " (0.0 if min(estimate.part21_segments_1,"
+                        " cdiv(tile.b_1 * tile.d_1 * tile.h_1 * tile.t_1, config.warps_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_segments_1))) /"
+                        " 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part22_segments_1 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * float(estimate.part12_segments_1) + 0.0 + 0.0 +"
+                        " 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_segments_1",
+                    (
+                        "float(cdiv(estimate.part1_segments_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
+                        " estimate.part23_segments_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_segments_1",
+                    (
+                        "max(float(cdiv(estimate.part1_segments_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part15_segments_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part22_segments_1 - 1) * (0.0 + estimate.part6_segments_1 * 4.0),"
+                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part26_segments_1",
+                    (
+                        "0.0 + float(cdiv(estimate.part2_segments_1, tile.t_1)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_segments_1 - 1)))) + 1.0"
+                        " * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part27_segments_1", "float(estimate.part1_segments_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_looped_1", "tile.t_1 * tile.h_1 * tile.d_1"),
                 ("estimate.part0_looped_1", "min(G * R * D * N, N * G * R * D)"),
                 (
                     "estimate.part1_looped_1",
                     "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)",
                 ),
-                ("estimate.part2_looped_1", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_1), split.t_1)"),
-                ("estimate.part3_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
-                ("estimate.part4_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
-                ("estimate.part5_looped_1", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part2_looped_1", "cdiv(N, max(B + 1 - 1, 1))"),
+                ("estimate.part3_looped_1", "float(cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1))"),
+                ("estimate.part4_looped_1", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_1))"),
+                ("estimate.part5_looped_1", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_1))"),
                 (
                     "estimate.part6_looped_1",
-                    "float(estimate.part5_looped_1) / float(cdiv(estimate.part5_looped_1, tile.t_1))",
+                    "float(max(estimate.part2_looped_1, 1)) / float(cdiv(max(estimate.part2_looped_1, 1), tile.t_1))",
                 ),
                 (
                     "estimate.part7_looped_1",
-                    "1.0 * estimate.part3_looped_1 * estimate.part4_looped_1 * estimate.part6_looped_1",
+                    "1.0 * estimate.part4_looped_1 * estimate.part5_looped_1 * estimate.part6_looped_1",
                 ),
                 (
                     "estimate.part8_looped_1",
@@ -6541,23 +8529,24 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16_looped_1",
                     (
-                        "(0.0 + float(estimate.part2_looped_1) *"
+                        "(0.0 + estimate.part3_looped_1 *"
                         " (0.0 + estimate.part7_looped_1 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_looped_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part4_looped_1 *"
-                        " (estimate.part6_looped_1 if estimate.part4_looped_1 >= float(stride3.dq_sum) else 1.0)"
-                        " if stride2.dq_sum == 1 else 1.0), estimate.part3_looped_1 *"
-                        " (estimate.part4_looped_1 if estimate.part3_looped_1 >= float(stride2.dq_sum) else 1.0)"
+                        " if stride3.dq_sum == 1 else 1.0), estimate.part5_looped_1 *"
+                        " (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq_sum) else 1.0)"
+                        " if stride2.dq_sum == 1 else 1.0), estimate.part4_looped_1 *"
+                        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq_sum) else 1.0)"
                         " if stride1.dq_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part7_looped_1 * 2.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part6_looped_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part4_looped_1 *"
-                        " (estimate.part6_looped_1 if estimate.part4_looped_1 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part3_looped_1 *"
-                        " (estimate.part4_looped_1 if estimate.part3_looped_1 >= float(stride2.dq) else 1.0)"
+                        " if stride3.dq == 1 else 1.0), estimate.part5_looped_1 *"
+                        " (estimate.part6_looped_1 if estimate.part5_looped_1 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part4_looped_1 *"
+                        " (estimate.part5_looped_1 if estimate.part4_looped_1 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
                         " ((estimate.part14_looped_1 - estimate.part15_looped_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * float(max(estimate.part2_looped_1, 1)))) /"
+                        " float(config.warps_1 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(estimate.part2_looped_1, tile.t_1), split.t_1), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -6586,7 +8575,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23_looped_1",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2_looped_1) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part3_looped_1 *"
                         " (fitted.nest_issue * float(estimate.part13_looped_1 * 3) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_looped_1, estimate.part11_looped_1))"
                         " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part13_looped_1,"
@@ -6619,14 +8608,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part26_looped_1",
                     (
-                        "0.0 + float(estimate.part2_looped_1) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 *"
+                        "0.0 + estimate.part3_looped_1 * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22_looped_1 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
                 ("estimate.part27_looped_1", "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
                 ("stride3.partial_sum", "L * D if G > 1 else 0"),
                 ("stride2.partial_sum", "D if L > 1 else 0"),
@@ -7329,6 +9316,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'tokens' or max(launch.elements_tokens_1, 1) <= 65536",
                 "config.variant_1 != 'tokens' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'tokens' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'segments' or max(launch.elements_segments_1, 1) <= 65536",
+                "config.variant_1 != 'segments' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'segments' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'looped' or max(launch.elements_looped_1, 1) <= 65536",
                 "config.variant_1 != 'looped' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'looped' or gpu.pdl or config.overlap_1 == 'none'",
@@ -7360,11 +9350,13 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
                 ),
+                "config.variant_1 != 'tokens_flat' or tile.b_1 == 1",
+                "config.variant_1 != 'tokens_flat' or config.order_1 == 'inner'",
                 "config.variant_1 != 'tokens_flat' or tile.d_1 == 1",
-                "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
                 "config.variant_1 != 'tokens_flat' or tile.h_1 == 1",
                 "config.variant_1 != 'tokens_flat' or tile.t_1 == 1",
                 "config.variant_1 != 'tokens_flat' or split.t_1 == 1",
+                "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
                 "config.variant_1 != 'tokens' or tile.d_1 <= next_power_of_2(D)",
                 "config.variant_1 != 'tokens' or tile.h_1 <= next_power_of_2(G * R)",
                 "config.variant_1 != 'tokens' or tile.t_1 <= next_power_of_2(N)",
@@ -7378,8 +9370,26 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'tokens' or launch.elements_tokens_1 <= 128 * config.warps_1 * gpu.warp_size",
                 "config.variant_1 != 'tokens' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'tokens' or config.stages_1 == 1",
+                "config.variant_1 != 'tokens' or tile.b_1 == 1",
+                "config.variant_1 != 'tokens' or config.order_1 == 'inner'",
                 "config.variant_1 != 'tokens' or split.t_1 == 1",
+                "config.variant_1 != 'tokens' or config.stages_1 == 1",
+                "config.variant_1 != 'segments' or tile.b_1 <= next_power_of_2(B + 1)",
+                "config.variant_1 != 'segments' or tile.d_1 <= next_power_of_2(D)",
+                "config.variant_1 != 'segments' or tile.h_1 <= next_power_of_2(G * R)",
+                "config.variant_1 != 'segments' or tile.t_1 <= next_power_of_2(N)",
+                (
+                    "config.variant_1 != 'segments' or"
+                    " min(64, next_power_of_2(B + 1) * next_power_of_2(D) * next_power_of_2(G * R) *"
+                    " next_power_of_2(N)) <= launch.elements_segments_1"
+                ),
+                (
+                    "config.variant_1 != 'segments' or config.warps_1 == 1"
+                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_segments_1"
+                ),
+                "config.variant_1 != 'segments' or launch.elements_segments_1 <= 128 * config.warps_1 * gpu.warp_size",
+                "config.variant_1 != 'segments' or tile.t_h_d_1 == 1",
+                "config.variant_1 != 'segments' or split.t_1 == 1",
                 "config.variant_1 != 'looped' or tile.d_1 <= next_power_of_2(D)",
                 "config.variant_1 != 'looped' or tile.h_1 <= next_power_of_2(G * R)",
                 "config.variant_1 != 'looped' or tile.t_1 <= next_power_of_2(N)",
@@ -7394,6 +9404,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_1 * gpu.warp_size",
                 "config.variant_1 != 'looped' or tile.t_h_d_1 == 1",
+                "config.variant_1 != 'looped' or tile.b_1 == 1",
+                "config.variant_1 != 'looped' or config.order_1 == 'inner'",
             ),
             scratch=(
                 runtime.Tensor(
@@ -7789,6 +9801,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.t_r)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
+                        "want_dk",
                         "dtype(T)",
                     ),
                 ),
@@ -7835,6 +9848,7 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(split.t_r)",
                         "config.overlap",
                         "want_dv",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -7857,6 +9871,7 @@ DESCRIPTION = runtime.Description(
                         "tile.t_h_d_1",
                         "config.overlap_1",
                         "gpu.sms * (64 // config.warps_1)",
+                        "want_dq",
                         "G",
                         "R",
                         "D",
@@ -7916,6 +9931,7 @@ DESCRIPTION = runtime.Description(
                         "tile.h_1",
                         "config.overlap_1",
                         "gpu.sms * (64 // config.warps_1)",
+                        "want_dq",
                         (
                             "(8 if gcd(16, D, stride3.dq_sum, stride2.dq_sum) < 8 and tile.d_1 >= 512 and D > 0"
                             " and stride1.dq_sum == 1 and aligned.dq_sum > 0 and stride3.dq_sum >= 0"
@@ -7975,7 +9991,52 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "varlen_attention_backward_dq_dk_dv_dq_looped",
+                    "varlen_attention_backward_dq_dk_dv_dq_segments_segments",
+                    programs=(
+                        "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, tile.b_1)"
+                        " if config.variant_1 == 'segments' and want_dq else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("cu_q", "dq", "dq_sum"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, tile.h_1)",
+                        "tiles(B + 1, tile.b_1)",
+                        "tiles(D, tile.d_1)",
+                        "G",
+                        "R",
+                        "D",
+                        "B",
+                        "N",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.h_1",
+                        "tile.d_1",
+                        (
+                            "gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, B + 1, D, stride3.dq_sum, stride2.dq_sum, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_1, D)",
+                        "tile.b_1",
+                        "divides(tile.b_1, B + 1)",
+                        "config.overlap_1",
+                        "tile.t_1",
+                        "config.stages_1",
+                        "want_dq",
+                        (
+                            "gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, B + 1, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16"
+                            " else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_1 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "varlen_attention_backward_dq_dk_dv_dq_looped_2",
                     programs=(
                         "tiles(G * R, tile.h_1) * tiles(D, tile.d_1) * tiles(B + 1, 1) * tiles(split.t_1, 1)"
                         " if config.variant_1 == 'looped' and want_dq else 0"

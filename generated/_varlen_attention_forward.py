@@ -1651,7 +1651,7 @@ def varlen_attention_forward_looped(
     saved_lse_stride_0, saved_lse_stride_1,
     t_part_tiles, b_tiles, B, E, D, checkers, checks_end, points, N, L, G, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, EVICT: tl.constexpr,
@@ -1703,7 +1703,7 @@ def varlen_attention_forward_looped(
         cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
         t_hi = tl.where(b < B, cu_q_next, N)
         t_first = cu_q + t_part * BLOCK_T
-        for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
             for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
@@ -1739,7 +1739,7 @@ def varlen_attention_forward_looped(
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0.0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
     k_offset = h // R * k_stride_1
-    for e_start in range(0, kl.multiple_of(E, ALIGN), BLOCK_E):
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
@@ -1747,7 +1747,7 @@ def varlen_attention_forward_looped(
             t_mask = t < t_hi
             row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
             weighted_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-            row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+            row_max = tl.full((BLOCK_T, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
             pos = cu_k_next - (cu_q_next - t)
@@ -1782,9 +1782,13 @@ def varlen_attention_forward_looped(
                 if HAS_SLOPE:
                     s = s - slope * tl.abs(pos - j).to(tl.float32)
                 score = tl.where(mask, s, float("-inf"))
-                row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+                row_max, rescale, p = kl.online_softmax(row_max, score, score)
                 row_sum_acc = row_sum_acc * rescale + p
                 weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+            greatest = kl.max(row_max, 1, keep_dims=True)
+            rescale = kl.rescaling(row_max, greatest)
+            row_sum_acc *= rescale
+            weighted_acc *= rescale
             row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
             weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
@@ -1797,7 +1801,7 @@ def varlen_attention_forward_looped(
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
         row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
-        row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
+        row_max = tl.full((BLOCK_T, BLOCK_J, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
         pos = cu_k_next - (cu_q_next - t)
@@ -1827,14 +1831,17 @@ def varlen_attention_forward_looped(
             if HAS_SLOPE:
                 s = s - slope * tl.abs(pos - j).to(tl.float32)
             score = tl.where(j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2, s, float("-inf"))
-            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+            row_max, rescale, p = kl.online_softmax(row_max, score, score)
             row_sum_acc = row_sum_acc * rescale + p
+        greatest = kl.max(row_max, 1, keep_dims=True)
+        rescale = kl.rescaling(row_max, greatest)
+        row_sum_acc *= rescale
         row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
 
         # saved_lse[t, h] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
         saved_lse_ptrs = saved_lse_ptr + t * saved_lse_stride_0 + saved_lse_offset
-        saved_lse = tl.where(b < B, kl.finite_or_zero(row_max) + tl.log(row_sum), 0.0)
+        saved_lse = tl.where(b < B, kl.finite_or_zero(greatest) + tl.log(row_sum), 0.0)
         tl.store(saved_lse_ptrs, saved_lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="6db3eb2e54fd")
+KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="07bdd94f1225")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_forward",
-    digest="6db3eb2e54fd",
+    digest="07bdd94f1225",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -73,7 +73,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -1066,7 +1067,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1751,7 +1752,15 @@ DESCRIPTION = runtime.Description(
                     "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2499,7 +2508,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5db774e6954c",
+            digest="847008f8d4e9",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
@@ -2541,37 +2550,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(L, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
                             " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    (
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile //"
+                            " 2 // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                         (
-                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max(cdiv(G * R, tile.h) * (B + 1), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -2585,7 +2598,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -2593,7 +2606,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
                         " and cdiv(G * R, tile.h) * (B + 1) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -2609,15 +2622,15 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part1 / max(estimate.part33 * estimate.part32, 1.0), 0.0)) + estimate.part34 +"
                 " estimate.part35 + estimate.part35 + (estimate.part36 if given.slope else 0.0) +"
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part45, estimate.part60,"
+                " rate.memory, estimate.part46, estimate.part60,"
                 " (estimate.part61 * (estimate.part64 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part38) * estimate.part65 + estimate.part41 * estimate.part66 + 0.0 + 0.0 +"
-                " estimate.part55 * estimate.part65 + float(estimate.part37) * estimate.part66 + 0.0) *"
+                " float(estimate.part42) * estimate.part65 + float(estimate.part37) * estimate.part66 + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part44) +"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
                 " max(estimate.part61 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part45 + estimate.part60 + estimate.part67))"
+                " (estimate.part46 + estimate.part60 + estimate.part67))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
@@ -2727,10 +2740,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part20", "config.stages if estimate.part7 > 1 else 1"),
                 ("estimate.part21", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part22", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part23", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part24", "float(estimate.part23) / float(cdiv(estimate.part23, tile.t))"),
+                ("estimate.part23", "max(B + 1 - 1, 1)"),
+                (
+                    "estimate.part24",
+                    "float(max(cdiv(N, estimate.part23), 1)) / float(cdiv(max(cdiv(N, estimate.part23), 1), tile.t))",
+                ),
                 ("estimate.part25", "1.0 * estimate.part21 * estimate.part22 * estimate.part24 * 2.0"),
-                ("estimate.part26", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                (
+                    "estimate.part26",
+                    "float(max(cdiv(L, estimate.part23), 1)) / float(cdiv(max(cdiv(L, estimate.part23), 1), tile.j))",
+                ),
                 ("estimate.part27", "1.0 * estimate.part21 * estimate.part22 * estimate.part26 * 2.0"),
                 ("estimate.part28", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part29", "1.0 * estimate.part28 * estimate.part22 * estimate.part26 * 2.0"),
@@ -2750,8 +2769,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part34", "float(min(G * R * E * L, L * G * E) * 2)"),
                 ("estimate.part35", "float((B + 1) * 4)"),
                 ("estimate.part36", "float(G * R * 4)"),
-                ("estimate.part37", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part38", "cdiv(E, tile.e) * estimate.part37 * cdiv(L, tile.j)"),
+                ("estimate.part37", "cdiv(cdiv(cdiv(N, estimate.part23), tile.t), split.t)"),
+                ("estimate.part38", "cdiv(E, tile.e) * estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)"),
                 ("estimate.part39", "float(estimate.part38 * cdiv(D, tile.d))"),
                 (
                     "estimate.part40",
@@ -2767,10 +2786,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part41", "float(cdiv(E, tile.e) * estimate.part37)"),
-                ("estimate.part42", "estimate.part37 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part43", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
+                ("estimate.part42", "estimate.part37 * cdiv(cdiv(L, estimate.part23), tile.j)"),
+                ("estimate.part43", "float(estimate.part42 * cdiv(D, tile.d))"),
+                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
                 (
-                    "estimate.part44",
+                    "estimate.part45",
                     (
                         "(0.0 + estimate.part39 * estimate.part40 + float(estimate.part38) *"
                         " (0.0 + estimate.part29 * (1.0 + fitted.nest_load_run /"
@@ -2782,25 +2802,25 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), estimate.part22 * (estimate.part24 if estimate.part22 >= float(stride3.o)"
                         " else 1.0) if stride2.o == 1 else 1.0), estimate.part28 *"
                         " (estimate.part22 if estimate.part28 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + 0.0 + float(estimate.part42) * estimate.part40 + 0.0 +"
-                        " float(estimate.part37) * (0.0 + 1.0 * estimate.part22 * estimate.part24 * 4.0 *"
+                        " else 1.0) * 2.0))) + 0.0 + estimate.part43 * estimate.part40 + 0.0 + float(estimate.part37)"
+                        " * (0.0 + 1.0 * estimate.part22 * estimate.part24 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part24 if stride2.saved_lse == 1"
                         " else 1.0), estimate.part22 * (estimate.part24"
                         " if estimate.part22 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0))) + 1.0 * (0.0 + estimate.part43 + estimate.part43 +"
+                        " * 4.0))) + 1.0 * (0.0 + estimate.part44 + estimate.part44 +"
                         " (1.0 * estimate.part22 * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part22 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part18 - estimate.part19) *"
                         " float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part38 * cdiv(D, tile.d), estimate.part38, cdiv(E, tile.e) *"
-                        " estimate.part37, cdiv(E, tile.e), estimate.part42, estimate.part37 * cdiv(L, tile.j),"
+                        " estimate.part37, cdiv(E, tile.e), estimate.part42 * cdiv(D, tile.d), estimate.part42,"
                         " estimate.part37, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part45", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part44 / rate.clock"),
+                ("estimate.part46", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part45 / rate.clock"),
                 (
-                    "estimate.part46",
+                    "estimate.part47",
                     (
                         "fitted.nest_issue * float(estimate.part14 * estimate.part10 * 3 + estimate.part11 +"
                         " estimate.part14) + (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6))"
@@ -2811,39 +2831,38 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part20 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part47", "cdiv(tile.j, estimate.part13) * estimate.part10 * 11"),
-                ("estimate.part48", "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10"),
+                ("estimate.part48", "cdiv(tile.j, estimate.part13) * estimate.part10 * 11"),
+                ("estimate.part49", "estimate.part8 * cdiv(tile.j, estimate.part13) * estimate.part10"),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     (
-                        "0.0 + float(estimate.part48) * (fitted.nest_shuffle *"
+                        "0.0 + float(estimate.part49) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part7)))) +"
                         " (fitted.nest_across_warps if estimate.part9 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part7)) else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part50", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part51", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part51",
+                    "estimate.part52",
                     (
                         "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part50 < 16 else estimate.part50, 16, 8)"
+                        " min(min(estimate.part4 if estimate.part51 < 16 else estimate.part51, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
                         " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part52", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
+                ("estimate.part53", "min(tile.j, cdiv(gpu.warp_size * estimate.part7, tile.h * tile.d))"),
                 (
-                    "estimate.part53",
+                    "estimate.part54",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part52 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part53)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part53 else 0.0)"
                     ),
                 ),
-                ("estimate.part54", "float(estimate.part8 * estimate.part10) * estimate.part53 * 1.0"),
-                ("estimate.part55", "float(estimate.part37 * cdiv(L, tile.j))"),
+                ("estimate.part55", "float(estimate.part8 * estimate.part10) * estimate.part54 * 1.0"),
                 ("estimate.part56", "gcd(16, stride2.saved_lse, G * R)"),
                 (
                     "estimate.part57",
@@ -2864,33 +2883,33 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part59",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part39 * estimate.part46 + float(estimate.part38) *"
-                        " (fitted.nest_issue * float(estimate.part47 + estimate.part48 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part39 * estimate.part47 + float(estimate.part38) *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
                         " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part16 *"
                         " cdiv(tile.j, estimate.part13) + estimate.part16 * cdiv(tile.j, estimate.part13) *"
                         " estimate.part10 * 8) + (0.0 + (fitted.nest_access *"
                         " float(cdiv(estimate.part16 * cdiv(tile.j, estimate.part13), estimate.part15)) +"
                         " (0.0 if min(estimate.part15, cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) /"
-                        " 1.0) + estimate.part49 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part41 *"
+                        " 1.0) + estimate.part50 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part41 *"
                         " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part16 * estimate.part10 * 10 +"
                         " estimate.part8 * estimate.part10) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part51))"
-                        " + (0.0 if min(estimate.part51, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16 * estimate.part10, estimate.part52))"
+                        " + (0.0 if min(estimate.part52, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part7 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part16 * estimate.part10))) / 1.0) +"
-                        " (0.0 + estimate.part54 + float(estimate.part16 * estimate.part10) * estimate.part53 * 1.0) +"
+                        " (0.0 + estimate.part55 + float(estimate.part16 * estimate.part10) * estimate.part54 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part42) * estimate.part46 + estimate.part55 *"
-                        " (fitted.nest_issue * float(estimate.part47 + estimate.part48 *"
-                        " (14 + (1 if given.slope else 0) + (29 if given.cap else 0))) + 0.0 + estimate.part49 +"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part43 *"
+                        " estimate.part47 + float(estimate.part42) *"
+                        " (fitted.nest_issue * float(estimate.part48 + estimate.part49 *"
+                        " (14 + (1 if given.slope else 0) + (29 if given.cap else 0))) + 0.0 + estimate.part50 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part37) *"
                         " (fitted.nest_issue * float(estimate.part10 * 4 + estimate.part8 * estimate.part10 * 23) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part8 * estimate.part10, estimate.part57))"
                         " + (0.0 if min(estimate.part57, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part8 * estimate.part10))) / 1.0) + (0.0 + estimate.part54 + estimate.part54)"
+                        " float(estimate.part8 * estimate.part10))) / 1.0) + (0.0 + estimate.part55 + estimate.part55)"
                         " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(6 + estimate.part8 * 21) +"
                         " (0.0 + estimate.part58 + estimate.part58 +"
@@ -2921,7 +2940,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + estimate.part39 * estimate.part62 + float(estimate.part38) * (2.0 / estimate.part63) +"
                         " estimate.part41 * (0.0 / estimate.part63) + float(cdiv(E, tile.e)) * (0.0 / estimate.part63)"
-                        " + float(estimate.part42) * estimate.part62 + estimate.part55 * (0.0 / estimate.part63) +"
+                        " + estimate.part43 * estimate.part62 + float(estimate.part42) * (0.0 / estimate.part63) +"
                         " float(estimate.part37) * (0.0 / estimate.part63) + 1.0 * (1.0 / estimate.part63)"
                     ),
                 ),
@@ -3018,9 +3037,9 @@ DESCRIPTION = runtime.Description(
                             " stride3.v, stride2.v, stride3.o, stride2.o) < 16 else 1"
                         ),
                         "tile.e",
+                        "config.stages",
                         "divides(tile.e, E)",
                         "tile.t",
-                        "config.stages",
                         (
                             "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"

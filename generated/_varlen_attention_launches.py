@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="f6c88dd9c491",
+    digest="ee9e766de9b8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -89,7 +89,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -938,7 +939,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1586,7 +1587,15 @@ DESCRIPTION = runtime.Description(
                     "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2333,7 +2342,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="645da71c32d4",
+            digest="b2b88b3551f6",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
@@ -2378,39 +2387,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(L, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
                             " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    (
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile //"
+                            " 2 // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                         (
-                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1))",
+                    (
+                        "fit(cdiv(N, tile.t), max(4 * gpu.sms //"
+                        " max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1), 1))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms //"
-                            " max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1)))"
+                            "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms //"
+                            " max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1), 1), 1))"
                         ),
                     ),
                 ),
@@ -2425,7 +2441,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -2433,7 +2449,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if (cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t) > 2)"
+                        " or cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t) > 2)"
                         " and cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B + 1) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -2447,7 +2463,7 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2))) / rate.memory, estimate.part38,"
                 " estimate.part47, (estimate.part48 *"
                 " (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part15 * (0.0 + log2(float(estimate.part26)) * 1.0) + float(estimate.part6) *"
+                " (0.0 + float(estimate.part8) * (0.0 + log2(float(estimate.part26)) * 1.0) + float(estimate.part7) *"
                 " (0.0 + log2(float(estimate.part30)) * 1.0 + log2(float(estimate.part30)) * 1.0) + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part46 *"
                 " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part37) +"
@@ -2463,18 +2479,24 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3", "float((B + 1) * 4)"),
                 ("estimate.part4", "float(G * R * 4)"),
                 ("estimate.part5", "tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B + 1, 1) * tiles(split.t, 1)"),
-                ("estimate.part6", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part7", "estimate.part6 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part8", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
-                ("estimate.part9", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part10", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part11", "float(estimate.part10) / float(cdiv(estimate.part10, tile.t))"),
-                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 2.0"),
-                ("estimate.part13", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
-                ("estimate.part14", "1.0 * estimate.part8 * estimate.part9 * estimate.part13 * 2.0"),
-                ("estimate.part15", "float(estimate.part6 * cdiv(L, tile.j))"),
+                ("estimate.part6", "max(B + 1 - 1, 1)"),
+                ("estimate.part7", "cdiv(cdiv(cdiv(N, estimate.part6), tile.t), split.t)"),
+                ("estimate.part8", "estimate.part7 * cdiv(cdiv(L, estimate.part6), tile.j)"),
+                ("estimate.part9", "float(estimate.part8 * cdiv(D, tile.d))"),
+                ("estimate.part10", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
+                ("estimate.part11", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
+                (
+                    "estimate.part12",
+                    "float(max(cdiv(N, estimate.part6), 1)) / float(cdiv(max(cdiv(N, estimate.part6), 1), tile.t))",
+                ),
+                ("estimate.part13", "1.0 * estimate.part10 * estimate.part11 * estimate.part12 * 2.0"),
+                (
+                    "estimate.part14",
+                    "float(max(cdiv(L, estimate.part6), 1)) / float(cdiv(max(cdiv(L, estimate.part6), 1), tile.j))",
+                ),
+                ("estimate.part15", "1.0 * estimate.part10 * estimate.part11 * estimate.part14 * 2.0"),
                 ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part17", "1.0 * estimate.part16 * estimate.part9 * estimate.part13 * 2.0"),
+                ("estimate.part17", "1.0 * estimate.part16 * estimate.part11 * estimate.part14 * 2.0"),
                 ("estimate.part18", "4.0 * (1.0 + fitted.nest_load_run / 4.0) * fitted.nest_l1_hit / 1.0"),
                 (
                     "estimate.part19",
@@ -2573,33 +2595,33 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "(0.0 + float(estimate.part7) * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11 if stride3.q == 1 else 1.0),"
-                        " estimate.part9 * (estimate.part11 if estimate.part9 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0)"
-                        " * 2.0)) * (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part13 if stride3.k == 1 else 1.0), estimate.part8"
-                        " if stride1.k == 1 else 1.0) * 2.0)) *"
+                        "(0.0 + estimate.part9 * (0.0 + estimate.part13 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12 if stride3.q == 1 else 1.0),"
+                        " estimate.part11 * (estimate.part12 if estimate.part11 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part10 *"
+                        " (estimate.part11 if estimate.part10 >= float(stride2.q) else 1.0) if stride1.q == 1"
+                        " else 1.0) * 2.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if stride3.k == 1 else 1.0),"
+                        " estimate.part10 if stride1.k == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " estimate.part15 * (0.0 + estimate.part17 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part13 if stride3.v == 1 else 1.0),"
+                        " float(estimate.part8) * (0.0 + estimate.part17 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part14 if stride3.v == 1 else 1.0),"
                         " estimate.part16 if stride1.v == 1 else 1.0) * 2.0)) *"
                         " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(estimate.part6) * (0.0 + 1.0 * estimate.part16 * estimate.part9 * estimate.part11 *"
+                        " float(estimate.part7) * (0.0 + 1.0 * estimate.part16 * estimate.part11 * estimate.part12 *"
                         " 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.o == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part16 * (estimate.part9 if estimate.part16 >= float(stride2.o)"
+                        " (max(max(max(1.0, estimate.part12 if stride3.o == 1 else 1.0), estimate.part11 *"
+                        " (estimate.part12 if estimate.part11 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part16 * (estimate.part11 if estimate.part16 >= float(stride2.o)"
                         " else 1.0) if stride1.o == 1 else 1.0) * 2.0))) + 1.0 *"
                         " (0.0 + estimate.part18 + estimate.part18 +"
-                        " (1.0 * estimate.part9 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part9 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
+                        " (1.0 * estimate.part11 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part11 if stride1.slope == 1 else 1.0) * 4.0)) if given.slope else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
                         " fitted.nest_spill_bytes * ((estimate.part35 - estimate.part36) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part7, estimate.part6 * cdiv(L, tile.j), estimate.part6, 1)))) /"
+                        " float(max(estimate.part8 * cdiv(D, tile.d), estimate.part8, estimate.part7, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
@@ -2636,7 +2658,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part46",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part7) *"
+                        "fitted.nest_prologue + (0.0 + estimate.part9 *"
                         " (fitted.nest_issue * float(estimate.part31 * estimate.part27 * 3 + estimate.part28 +"
                         " estimate.part31) + (0.0 + fitted.nest_access * float(cdiv(estimate.part28, estimate.part23))"
                         " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part31, estimate.part29)) +"
@@ -2644,7 +2666,7 @@ DESCRIPTION = runtime.Description(
                         " == estimate.part24 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part31))) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part39 > 1 else 0.0))) +"
-                        " estimate.part15 * (fitted.nest_issue *"
+                        " float(estimate.part8) * (fitted.nest_issue *"
                         " float(cdiv(tile.j, estimate.part30) * estimate.part27 * 11 + estimate.part40 *"
                         " (12 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part33 *"
                         " cdiv(tile.j, estimate.part30) + estimate.part33 * cdiv(tile.j, estimate.part30) *"
@@ -2656,7 +2678,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part24)))) +"
                         " (fitted.nest_across_warps if estimate.part26 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part24)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part6) *"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part7) *"
                         " (fitted.nest_issue * float(estimate.part27 * 4 + estimate.part33 * estimate.part27 * 10 +"
                         " estimate.part25 * estimate.part27) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part33 * estimate.part27, estimate.part42))"
@@ -2687,9 +2709,9 @@ DESCRIPTION = runtime.Description(
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part36, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part39 - 1) * (0.0 + estimate.part12 + estimate.part14), 0.0"
+                        " max(max(max(max(float(estimate.part39 - 1) * (0.0 + estimate.part13 + estimate.part15), 0.0"
                         " * (0.0 + estimate.part17)), 0.0), 0.0 *"
-                        " (8.0 + (1.0 * estimate.part9 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
+                        " (8.0 + (1.0 * estimate.part11 * 4.0 if given.slope else 0.0))), 1.0)), 32.0), 1.0),"
                         " max(1.0 + log(float(max(B, 1))) / 2.0, 1.0))"
                     ),
                 ),
@@ -2697,9 +2719,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50",
                     (
-                        "0.0 + float(estimate.part7) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + estimate.part15 *"
-                        " (2.0 / estimate.part49) + float(estimate.part6) * (0.0 / estimate.part49) + 1.0 *"
+                        "0.0 + estimate.part9 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part39 - 1)))) + float(estimate.part8) *"
+                        " (2.0 / estimate.part49) + float(estimate.part7) * (0.0 / estimate.part49) + 1.0 *"
                         " (1.0 / estimate.part49)"
                     ),
                 ),

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention",
-    digest="3411fa913b17",
+    digest="a4f6d2de219e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -63,7 +63,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0b2f2259127c",
+            digest="e00a0bc3f793",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -96,7 +96,8 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "min(fit(16 if stream.rows <= 16"
-                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 32)"
+                            " else 64, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes))), 16"
+                            " if stream.width > 256 and tiles(G, 1) * B * stream.rows <= 2 * gpu.sms else 32)"
                             " if stream.rows <= 32 and tiles(G, 1) * B > gpu.sms or stream.width > 256"
                             " else fit(128, min(32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"
                             " if stream.rows >= 512 and (stream.width > 128 or gpu.capability != 90)"
@@ -711,9 +712,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.t * stream.query_bytes + tile.j *"
-                        " (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
-                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + tile.t)"
+                        " + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
@@ -1102,7 +1104,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_tail", "0.83"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1597,6 +1599,7 @@ DESCRIPTION = runtime.Description(
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "config.overlap",
                         "with_lse",
+                        "with_lse",
                     ),
                 ),
             ),
@@ -1781,7 +1784,15 @@ DESCRIPTION = runtime.Description(
                     "'dynamic' if (N * R // tile.t + B + 1) * tiles(G, 1) > 2 * gpu.sms else 'static'",
                     is_fragile=True,
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and tiles(G, 1) % 8 > 0 and float(tiles(G, 1) * B * stream.columns * stream.key_bytes) <="
+                        " rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -2532,7 +2543,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="56df203ca8f6",
+            digest="8ea51f1dd99d",
             applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
@@ -2586,37 +2597,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.j",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
+                    "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e))",
                     alternatives=(
                         (
-                            "fit(L, min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
+                            "fit(cdiv(L, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e), gpu.tile // 2 //"
                             " max(tile.h * tile.d, tile.h * tile.e)))"
                         ),
-                        "fit(L, 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
+                        "fit(cdiv(L, max(B + 1 - 1, 1)), 2 * gpu.tile // max(tile.h * tile.d, tile.h * tile.e) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))",
+                    (
+                        "fit(cdiv(N, max(B + 1 - 1, 1)), 2 * gpu.tile //"
+                        " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e))"
+                    ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile // 2 //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)),"
+                            " min(2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e), gpu.tile //"
+                            " 2 // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                         (
-                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile //"
-                            " max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
+                            "fit(cdiv(N, max(B + 1 - 1, 1)), 4 *"
+                            " (2 * gpu.tile // max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "split.t",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1))",
+                    "fit(cdiv(N, tile.t), max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
                     alternatives=(
-                        "fit(cdiv(N, tile.t), 4 * (4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1)))",
+                        "fit(cdiv(N, tile.t), 4 * max(4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h), 1), 1))",
                     ),
                 ),
                 runtime.Knob(
@@ -2630,7 +2645,7 @@ DESCRIPTION = runtime.Description(
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
@@ -2638,7 +2653,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if ((B + 1) * cdiv(G * R, tile.h) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) > 16384 * gpu.sms"
-                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)) > 2)"
+                        " or max(cdiv(E, tile.e), cdiv(cdiv(cdiv(N, max(B + 1 - 1, 1)), tile.t), split.t)) > 2)"
                         " and (B + 1) * cdiv(G * R, tile.h) * split.t *"
                         " max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none'"
@@ -2654,15 +2669,15 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part1 / max(estimate.part34 * estimate.part33, 1.0), 0.0)) + estimate.part35 +"
                 " estimate.part36 + estimate.part36 + (estimate.part37 if given.slope else 0.0) + float(8) +"
                 " (0.0 + float(min(G * R * E * N, N * G * R * E) * 2) + (float(G * R * N * 4) if with_lse else 0.0)))"
-                " / rate.memory, estimate.part47, estimate.part63,"
+                " / rate.memory, estimate.part48, estimate.part63,"
                 " (estimate.part64 * (estimate.part67 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part39) * estimate.part68 + estimate.part42 * estimate.part69 + 0.0 + 0.0 +"
-                " estimate.part57 * estimate.part68 + float(estimate.part38) * estimate.part69 + 0.0) *"
+                " float(estimate.part43) * estimate.part68 + float(estimate.part38) * estimate.part69 + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part62 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part47) +"
                 " max(estimate.part64 * estimate.part67 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part47 + estimate.part63 + estimate.part70))"
+                " (estimate.part48 + estimate.part63 + estimate.part70))"
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
@@ -2775,10 +2790,16 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part21", "config.stages if estimate.part8 > 1 else 1"),
                 ("estimate.part22", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d))"),
                 ("estimate.part23", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
-                ("estimate.part24", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part25", "float(estimate.part24) / float(cdiv(estimate.part24, tile.t))"),
+                ("estimate.part24", "max(B + 1 - 1, 1)"),
+                (
+                    "estimate.part25",
+                    "float(max(cdiv(N, estimate.part24), 1)) / float(cdiv(max(cdiv(N, estimate.part24), 1), tile.t))",
+                ),
                 ("estimate.part26", "1.0 * estimate.part22 * estimate.part23 * estimate.part25 * 2.0"),
-                ("estimate.part27", "float(max(L, 1)) / float(cdiv(max(L, 1), tile.j))"),
+                (
+                    "estimate.part27",
+                    "float(max(cdiv(L, estimate.part24), 1)) / float(cdiv(max(cdiv(L, estimate.part24), 1), tile.j))",
+                ),
                 ("estimate.part28", "1.0 * estimate.part22 * estimate.part23 * estimate.part27 * 2.0"),
                 ("estimate.part29", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
                 ("estimate.part30", "1.0 * estimate.part29 * estimate.part23 * estimate.part27 * 2.0"),
@@ -2799,8 +2820,8 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part35", "float(min(G * R * E * L, L * G * E) * 2)"),
                 ("estimate.part36", "float(min(B + 1 + B + 1, B + 1) * 4)"),
                 ("estimate.part37", "float(min(G * R * (B + 1), B * G * R) * 4)"),
-                ("estimate.part38", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t), split.t)"),
-                ("estimate.part39", "cdiv(E, tile.e) * estimate.part38 * cdiv(L, tile.j)"),
+                ("estimate.part38", "cdiv(cdiv(cdiv(N, estimate.part24), tile.t), split.t)"),
+                ("estimate.part39", "cdiv(E, tile.e) * estimate.part38 * cdiv(cdiv(L, estimate.part24), tile.j)"),
                 ("estimate.part40", "float(estimate.part39 * cdiv(D, tile.d))"),
                 (
                     "estimate.part41",
@@ -2816,17 +2837,18 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part42", "float(cdiv(E, tile.e) * estimate.part38)"),
-                ("estimate.part43", "estimate.part38 * cdiv(L, tile.j) * cdiv(D, tile.d)"),
-                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part43", "estimate.part38 * cdiv(cdiv(L, estimate.part24), tile.j)"),
+                ("estimate.part44", "float(estimate.part43 * cdiv(D, tile.d))"),
+                ("estimate.part45", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part45",
+                    "estimate.part46",
                     (
-                        "estimate.part44 * (fitted.nest_l1_hit"
+                        "estimate.part45 * (fitted.nest_l1_hit"
                         " if float((B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part47",
                     (
                         "(0.0 + estimate.part40 * estimate.part41 + float(estimate.part39) *"
                         " (0.0 + estimate.part30 * (1.0 + fitted.nest_load_run /"
@@ -2838,29 +2860,28 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), estimate.part23 * (estimate.part25 if estimate.part23 >= float(stride3.o)"
                         " else 1.0) if stride2.o == 1 else 1.0), estimate.part29 *"
                         " (estimate.part23 if estimate.part29 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * 2.0))) + 0.0 + float(estimate.part43) * estimate.part41 + 0.0 +"
-                        " float(estimate.part38) * (0.0 +"
-                        " (1.0 * estimate.part23 * estimate.part25 * 4.0 *"
+                        " else 1.0) * 2.0))) + 0.0 + estimate.part44 * estimate.part41 + 0.0 + float(estimate.part38)"
+                        " * (0.0 + (1.0 * estimate.part23 * estimate.part25 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part23 if stride2.lse == 1 else 1.0),"
                         " estimate.part25 * (estimate.part23 if estimate.part25 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part44 * fitted.nest_l1_hit / 1.0 + estimate.part44 * fitted.nest_l1_hit /"
+                        " (0.0 + estimate.part45 * fitted.nest_l1_hit / 1.0 + estimate.part45 * fitted.nest_l1_hit /"
                         " 1.0 + (1.0 * estimate.part23 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part23 if stride1.slope == 1 else 1.0) *"
                         " 4.0)) if given.slope else 0.0) *"
                         " (fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 8.0"
                         " * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part45 + estimate.part45) + fitted.nest_spill_bytes *"
+                        " estimate.part46 + estimate.part46) + fitted.nest_spill_bytes *"
                         " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
                         " float(max(estimate.part39 * cdiv(D, tile.d), estimate.part39, cdiv(E, tile.e) *"
-                        " estimate.part38, cdiv(E, tile.e), estimate.part43, estimate.part38 * cdiv(L, tile.j),"
+                        " estimate.part38, cdiv(E, tile.e), estimate.part43 * cdiv(D, tile.d), estimate.part43,"
                         " estimate.part38, 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part47 / rate.clock"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
                         "fitted.nest_issue * float(estimate.part15 * estimate.part11 * 3 + estimate.part12 +"
                         " estimate.part15) + (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7))"
@@ -2871,39 +2892,38 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part21 > 1 else 0.0))"
                     ),
                 ),
-                ("estimate.part49", "cdiv(tile.j, estimate.part14) * estimate.part11 * 11"),
-                ("estimate.part50", "estimate.part9 * cdiv(tile.j, estimate.part14) * estimate.part11"),
+                ("estimate.part50", "cdiv(tile.j, estimate.part14) * estimate.part11 * 11"),
+                ("estimate.part51", "estimate.part9 * cdiv(tile.j, estimate.part14) * estimate.part11"),
                 (
-                    "estimate.part51",
+                    "estimate.part52",
                     (
-                        "0.0 + float(estimate.part50) * (fitted.nest_shuffle *"
+                        "0.0 + float(estimate.part51) * (fitted.nest_shuffle *"
                         " log2(float(min(gpu.warp_size, cdiv(tile.d, estimate.part8)))) +"
                         " (fitted.nest_across_warps if estimate.part10 >"
                         " min(gpu.warp_size, cdiv(tile.d, estimate.part8)) else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part52", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part53", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part53",
+                    "estimate.part54",
                     (
                         "max(min(min(estimate.part4 if gcd(16, stride2.o, stride1.o) < 16"
                         " else gcd(16, stride2.o, stride1.o), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part4 if estimate.part52 < 16 else estimate.part52, 16, 8)"
+                        " min(min(estimate.part4 if estimate.part53 < 16 else estimate.part53, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
                         " min(min(estimate.part4 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part54", "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.h * tile.d))"),
+                ("estimate.part55", "min(tile.j, cdiv(gpu.warp_size * estimate.part8, tile.h * tile.d))"),
                 (
-                    "estimate.part55",
+                    "estimate.part56",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part54 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part55)) +"
+                        " (fitted.nest_across_warps if estimate.part14 > estimate.part55 else 0.0)"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part9 * estimate.part11) * estimate.part55 * 1.0"),
-                ("estimate.part57", "float(estimate.part38 * cdiv(L, tile.j))"),
+                ("estimate.part57", "float(estimate.part9 * estimate.part11) * estimate.part56 * 1.0"),
                 ("estimate.part58", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part59", "gcd(16, stride2.lse if with_lse else 0)"),
                 (
@@ -2924,8 +2944,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part62",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part40 * estimate.part48 + float(estimate.part39) *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part14) + estimate.part49 + estimate.part50"
+                        "fitted.nest_prologue + (0.0 + estimate.part40 * estimate.part49 + float(estimate.part39) *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part14) + estimate.part50 + estimate.part51"
                         " * (31 + (1 if given.slope else 0) + (29 if given.cap else 0)) + estimate.part17 *"
                         " cdiv(tile.j, estimate.part14) * estimate.part11 * 9 + estimate.part17 *"
                         " cdiv(tile.j, estimate.part14)) +"
@@ -2933,27 +2953,27 @@ DESCRIPTION = runtime.Description(
                         " estimate.part16)) + (0.0 if min(estimate.part16,"
                         " cdiv(tile.e * tile.h * tile.j, config.warps * gpu.warp_size)) == estimate.part8"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) +"
-                        " estimate.part51 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part42 *"
+                        " estimate.part52 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part42 *"
                         " (fitted.nest_issue * float(estimate.part11 * 5 + estimate.part17 * estimate.part11 * 18 +"
                         " estimate.part9 * estimate.part11) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part11, estimate.part53))"
-                        " + (0.0 if min(estimate.part53, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part11, estimate.part54))"
+                        " + (0.0 if min(estimate.part54, cdiv(tile.e * tile.h * tile.t, config.warps * gpu.warp_size))"
                         " == estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part17 * estimate.part11))) / 1.0) +"
-                        " (0.0 + estimate.part56 + float(estimate.part17 * estimate.part11) * estimate.part55 * 1.0) +"
+                        " (0.0 + estimate.part57 + float(estimate.part17 * estimate.part11) * estimate.part56 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part43) * estimate.part48 + estimate.part57 *"
-                        " (fitted.nest_issue * float(estimate.part49 + estimate.part50 *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + estimate.part44 *"
+                        " estimate.part49 + float(estimate.part43) *"
+                        " (fitted.nest_issue * float(estimate.part50 + estimate.part51 *"
                         " (12 + (1 if given.slope else 0) + (29 if given.cap else 0) + (2 if with_lse else 0))) + 0.0"
-                        " + estimate.part51 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part38) *"
+                        " + estimate.part52 + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part38) *"
                         " (fitted.nest_issue * float(estimate.part11 * 4 + estimate.part9 * estimate.part11 *"
                         " (23 if with_lse else 0)) + (0.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part9 * estimate.part11, estimate.part60)) +"
                         " (0.0 if min(estimate.part60, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
                         " float(estimate.part9 * estimate.part11))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part56 + estimate.part56) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (0.0 + estimate.part57 + estimate.part57) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * float(10 + estimate.part9 * 21) +"
                         " (0.0 + estimate.part61 + estimate.part61 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part9, estimate.part5)) +"
@@ -2984,7 +3004,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "0.0 + estimate.part40 * estimate.part65 + float(estimate.part39) * (2.0 / estimate.part66) +"
                         " estimate.part42 * (0.0 / estimate.part66) + float(cdiv(E, tile.e)) * (0.0 / estimate.part66)"
-                        " + float(estimate.part43) * estimate.part65 + estimate.part57 * (0.0 / estimate.part66) +"
+                        " + estimate.part44 * estimate.part65 + float(estimate.part43) * (0.0 / estimate.part66) +"
                         " float(estimate.part38) * (0.0 / estimate.part66) + 1.0 * (1.0 / estimate.part66)"
                     ),
                 ),
@@ -3083,9 +3103,9 @@ DESCRIPTION = runtime.Description(
                         ),
                         "divides(tile.h, G * R)",
                         "tile.e",
+                        "config.stages",
                         "divides(tile.e, E)",
                         "tile.t",
-                        "config.stages",
                         (
                             "0 if stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.o, stride2.o) < 16 else 1"

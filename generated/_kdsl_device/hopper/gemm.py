@@ -1,7 +1,7 @@
-"""A warp-specialised GEMM's ring, operands, accumulators and results.
+"""A warp-specialised GEMM's operands, accumulators and results, in registers.
 
-An operand's tiles are a tuple of buffers, one for each part of its own axis. With `SWAP`, wgmma's first operand has the
-result's columns. Accumulators are kept upright all the same, which only renames their registers.
+With `SWAP`, wgmma's first operand has the result's columns. Accumulators are kept upright all the same, which only
+renames their registers.
 """
 
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..._kdsl_device.hopper.mma import mma_layout, operand_for, wait, wgmma
-from ..._kdsl_device.hopper.ring import allocate, make_barriers, slot_and_phase
+from kdsl.runtime.internals.wide_wgmma import WIDENS
 
 COLUMN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1]))  # a thread for each row
 
@@ -65,76 +64,6 @@ def vector_layout(width: int, dtype: Any) -> Any:
     return gl.BlockedLayout([1, each], [32 // across, across], [4, 1], [1, 0])
 
 
-@triton.constexpr_function
-def _arrivals(by_tma: bool, by_gathers: bool) -> int:
-    return by_tma + 128 * by_gathers  # each thread reports its own copies
-
-
-@gluon.jit
-def allocate_parts(
-    dtype: gl.constexpr, SLOTS: gl.constexpr, PARTS: gl.constexpr, DEPTH: gl.constexpr, TRANSPOSED: gl.constexpr
-) -> Any:
-    tiles = ()
-    for at in gl.static_range(len(PARTS)):
-        if TRANSPOSED:
-            tiles += (allocate(dtype, SLOTS, DEPTH, PARTS[at]),)  # type: ignore[assignment]
-        else:
-            tiles += (allocate(dtype, SLOTS, PARTS[at], DEPTH),)  # type: ignore[assignment]
-    return tiles
-
-
-@gluon.jit
-def make_operand_ring(buffers: gl.tuple, TMA: gl.constexpr, GATHERS: gl.constexpr, CONSUMERS: gl.constexpr) -> Any:
-    """TMA fills its first buffers, and gathers the others."""
-    full = make_barriers(buffers[0].shape[0], _arrivals(TMA, GATHERS))
-    free = make_barriers(buffers[0].shape[0], CONSUMERS)
-    fence_async_shared()
-    return buffers, full, free
-
-
-@gluon.jit
-def part_coordinates(
-    leading: gl.tuple, start: gl.tensor, term: gl.tensor, PARTS: gl.constexpr, TRANSPOSED: gl.constexpr
-) -> Any:
-    found = ()
-    for at in gl.static_range(len(PARTS)):
-        found += (leading + ((term, start) if TRANSPOSED else (start, term)),)  # type: ignore[assignment]
-        start += PARTS[at]
-    return found
-
-
-@gluon.jit
-def in_slot(ring: gl.tuple, number: gl.tensor, tiles: gl.tuple) -> Any:
-    return tiles[0].index(slot_and_phase(ring, number)[0])
-
-
-@gluon.jit
-def commit_gathers(ring: gl.tuple, number: gl.tensor) -> None:
-    async_copy.mbarrier_arrive(ring[1].index(slot_and_phase(ring, number)[0]), increment_count=False)
-
-
-@gluon.jit
-def release_if(ring: gl.tuple, number: gl.tensor, exists: gl.tensor) -> None:
-    mbarrier.arrive(ring[2].index(slot_and_phase(ring, number)[0]), pred=exists)
-
-
-@gluon.jit
-def first_operand(
-    ring: gl.tuple, number: gl.tensor, tiles: gl.tuple, START: gl.constexpr, TRANSPOSED: gl.constexpr
-) -> Any:
-    tile = in_slot(ring, number, tiles)
-    return tile.slice(START, 64, 1).permute((1, 0)) if TRANSPOSED else tile.slice(START, 64)
-
-
-@gluon.jit
-def second_operands(ring: gl.tuple, number: gl.tensor, tiles: gl.tuple, TRANSPOSED: gl.constexpr) -> Any:
-    at = slot_and_phase(ring, number)[0]
-    if TRANSPOSED:
-        return [each.index(at) for each in tiles]
-    else:
-        return [each.index(at).permute((1, 0)) for each in tiles]
-
-
 @gluon.jit
 def repeat(tile: gl.tensor, DEPTH: gl.constexpr, LENGTH: gl.constexpr) -> gl.tensor:
     """Repeats each column of a first operand's words or scales until there are `LENGTH`. Nothing leaves its thread."""
@@ -148,12 +77,6 @@ def repeat(tile: gl.tensor, DEPTH: gl.constexpr, LENGTH: gl.constexpr) -> gl.ten
 def as_terms(tile: gl.tensor) -> gl.tensor:
     """The same registers, in the layout of a first operand's terms."""
     return gl.convert_layout(tile, operand_layout(tile.shape[1], tile.shape[1]), assert_trivial=True)
-
-
-@gluon.jit
-def spread(vector: gl.tensor, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Along one dimension of a tile, by way of shared memory."""
-    return gl.expand_dims(gl.convert_layout(vector, gl.SliceLayout(1 - DIMENSION, LAYOUT)), 1 - DIMENSION)
 
 
 @gluon.jit
@@ -219,23 +142,42 @@ def _as_accumulator(total: gl.tensor, SWAP: gl.constexpr, BITS: gl.constexpr) ->
 
 @gluon.jit
 def multiply_into(
-    totals: gl.tuple, STACK: gl.constexpr, a: gl.base_value, b: gl.tuple, SWAP: gl.constexpr, RUNNING: gl.constexpr
+    totals: gl.tuple,
+    STACK: gl.constexpr,
+    a: gl.base_value,
+    b: gl.tuple,
+    SWAP: gl.constexpr,
+    RUNNING: gl.constexpr,
+    JOINED: gl.constexpr,
 ) -> Any:
-    """Starts to add `a` times each of `b` to one stack's totals. The last `RUNNING` calls' wgmmas may still run."""
+    """Starts to add `a` times each of `b` to one stack's totals. The last `RUNNING` calls' wgmmas may still run.
+
+    The wgmmas of parts that are `JOINED` are made into one before they are assembled.
+    """
     started = ()
     for at in gl.static_range(len(b)):
+        if JOINED and at > 0:
+            gl.inline_asm_elementwise(WIDENS, "=r", [], gl.int32, is_pure=False, pack=1)
         total = _as_accumulator(totals[STACK * len(b) + at], SWAP, b[at].dtype.primitive_bitwidth)
         first = operand_for(a, mma_layout(b[at].shape[1], 16)) if isinstance(a, gl.tensor) else a
         started += (wgmma(first, b[at], total),)  # type: ignore[assignment]
-    updated = totals[: STACK * len(b)]
-    for at in gl.static_range(len(b)):
-        updated += (upright(wait(RUNNING * len(b), started[at]), SWAP),)
-    return updated + totals[(STACK + 1) * len(b) :]
+    updated = _awaited(started, RUNNING * (1 if JOINED else len(b)), SWAP)
+    return totals[: STACK * len(b)] + updated + totals[(STACK + 1) * len(b) :]
 
 
 @gluon.jit
 def finished(totals: gl.tuple, SWAP: gl.constexpr) -> Any:
-    return [upright(wait(0, _as_accumulator(each, SWAP, 16)), SWAP) for each in totals]
+    return _awaited([_as_accumulator(each, SWAP, 16) for each in totals], 0, SWAP)
+
+
+@gluon.jit
+def _awaited(started: gl.tuple, PENDING: gl.constexpr, SWAP: gl.constexpr) -> Any:
+    """One wait serves them all."""
+    results = warpgroup_mma_wait(PENDING, deps=started)
+    if len(started) == 1:
+        return (upright(results, SWAP),)
+    else:
+        return [upright(each, SWAP) for each in results]
 
 
 @gluon.jit
@@ -259,15 +201,3 @@ def piece_of(total: gl.tensor, NUMBER: gl.constexpr, COUNT: gl.constexpr, SWAP: 
         whole = _as_accumulator(total, SWAP, 16)
         halves = whole.reshape(64, 2, whole.shape[1] // 2).permute(0, 2, 1).split()
         return piece_of(upright(halves[NUMBER // (COUNT // 2)], SWAP), NUMBER % (COUNT // 2), COUNT // 2, SWAP)
-
-
-@gluon.jit
-def allocate_staging(descriptors: gl.tuple) -> Any:
-    """Shared memory for a tile of each."""
-    return [_staging_for(each) for each in descriptors]
-
-
-@gluon.jit
-def _staging_for(descriptor: gl.base_value) -> Any:
-    SHAPE: gl.constexpr = descriptor.block_type.shape
-    return allocate(descriptor.dtype, 1, SHAPE[len(SHAPE) - 2], SHAPE[len(SHAPE) - 1]).index(0)

@@ -9,12 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..._kdsl_device.hopper.mma import lanes
 from ..._kdsl_device.hopper.ring import _as_block, _as_int32, wait_for_stores
+from ..._kdsl_device.hopper.steps import unswizzled
 from kdsl.runtime.internals.gluon_names import barrier, copy_out, reinterpret
-
-
-@triton.constexpr_function
-def _linear() -> Any:
-    return gl.SwizzledSharedLayout(1, 1, 1, [0])
 
 
 @gluon.jit
@@ -25,7 +21,7 @@ def allocate_vectors(SLOTS: gl.constexpr, SIZE: gl.constexpr) -> Any:
 @gluon.jit
 def load_row(vectors: gl.base_value, FIRST: gl.constexpr, LENGTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """One of the vectors that lie end to end, for all the rows of an accumulator."""
-    flat = reinterpret(vectors, gl.float32, [vectors.shape[0] * vectors.shape[1]], _linear())
+    flat = reinterpret(vectors, gl.float32, [vectors.shape[0] * vectors.shape[1]], unswizzled(1))
     return gl.expand_dims(flat.slice(FIRST, LENGTH).load(gl.SliceLayout(0, LAYOUT)), 0)
 
 
@@ -89,13 +85,19 @@ def chunk_layout(width: int, warps: int) -> Any:
 
 
 @triton.constexpr_function
-def rows_layout(warps: int, run: int = 8) -> Any:
-    """Each thread moves a run of elements, and four threads share a row."""
-    return gl.BlockedLayout([1, run], [8, 4], [warps, 1], [1, 0])
+def rows_layout(warps: int) -> Any:
+    """Each thread moves eight elements, and four threads share a row."""
+    return gl.BlockedLayout([1, 8], [8, 4], [warps, 1], [1, 0])
 
 
 @gluon.jit
 def store_tile(first: gl.tensor, stride: gl.tensor, tile: gl.tensor) -> None:
-    LAYOUT: gl.constexpr = rows_layout(gl.num_warps(), 8 if tile.shape[1] > 1 else 1)
-    rows, columns = lanes(tile.shape[0], 0, LAYOUT, gl.int32), lanes(tile.shape[1], 1, LAYOUT, gl.int32)
-    gl.store(first + (rows * stride + columns), gl.convert_layout(tile, LAYOUT))
+    """A column stays in the threads that have it."""
+    if tile.shape[1] == 1:
+        ALONG: gl.constexpr = gl.SliceLayout(1, tile.type.layout)
+        column = gl.convert_layout(gl.reshape(tile, [tile.shape[0]]), ALONG)
+        gl.store(first + gl.arange(0, tile.shape[0], ALONG) * stride, column)
+    else:
+        LAYOUT: gl.constexpr = rows_layout(gl.num_warps())
+        rows, columns = lanes(tile.shape[0], 0, LAYOUT, gl.int32), lanes(tile.shape[1], 1, LAYOUT, gl.int32)
+        gl.store(first + (rows * stride + columns), gl.convert_layout(tile, LAYOUT))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..._kdsl_device.language.arithmetic import LOG2_E, maximum, minimum
-from ..._kdsl_device.language.dialects import any_dot, as_column, as_row, for_a_scan, square
+from ..._kdsl_device.language.dialects import any_dot, as_column, as_row, for_a_scan, for_several_dots, square
 
 STEEPEST = tl.constexpr(200.0)  # 2 to the minus this is 0 in f32, so it stands for a decay of 0
 WIDEST_RANGE = tl.constexpr(64.0)  # powers of 2 that a key may be scaled by, and stay well inside bf16
@@ -257,12 +257,12 @@ def invert_unit_triangular(a: tl.tensor, dtype: tl.constexpr, PRECISION: tl.cons
     """
     OPERAND: tl.constexpr = tl.float32 if dtype == tl.float32 else tl.float16
     i, j = _steps(a, False)
-    inverse, a = tl.where(i == j, 1.0, tl.where(i == (j ^ 1), a, 0.0)), a.to(OPERAND)
+    inverse, operand = tl.where(i == j, 1.0, tl.where(i == (j ^ 1), a, 0.0)), for_several_dots(a.to(OPERAND))
     for level in tl.static_range(1, 7):  # a loop inside the chunk's would keep that from being pipelined
         if (1 << level) < a.shape[0]:
             blocks = inverse.to(OPERAND)
             is_joined = (i >> level) == ((j >> level) ^ 1)
-            coupled = tl.where(is_joined, any_dot(blocks, a, None, PRECISION), 0.0)
+            coupled = tl.where(is_joined, any_dot(blocks, operand, None, PRECISION), 0.0)
             inverse = any_dot(coupled.to(OPERAND), blocks, inverse, PRECISION)
     return inverse
 

@@ -75,6 +75,19 @@ def _in_shared_memory(x: gl.base_value) -> Any:
 
 
 @gluon.jit
+def _stored_for_wgmma(x: gl.tensor) -> Any:
+    shared = _in_shared_memory(x)
+    fence_async_shared()
+    return shared
+
+
+@triton.jit
+def for_several_dots(x: tl.tensor) -> Any:
+    """As their right operand."""
+    return _stored_for_wgmma(x) if _has(x.type, "layout") else x
+
+
+@gluon.jit
 def wgmma_now(a: gl.base_value, b: gl.base_value, total: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     """Its operands may be in registers or in shared memory. `total` may be None."""
     if LAYOUT.warps_per_cta[1] == 1 and not _has(a.type, "alloc_shape"):

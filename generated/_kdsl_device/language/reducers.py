@@ -26,6 +26,15 @@ def reduce_to_scalar(x: tl.tensor, axis: tl.constexpr, reduce: tl.constexpr) -> 
 
 
 @triton.jit
+def at_once(result: tl.tensor, x: tl.tensor, reduce: tl.constexpr) -> tl.tensor:
+    """A reduction of x over several axes. If it leaves one element, it takes one round of shuffles and not one each."""
+    if result.numel == 1:
+        return tl.broadcast_to(reduce(x, None), result.shape)
+    else:
+        return result
+
+
+@triton.jit
 def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 
@@ -62,6 +71,12 @@ def online_softmax(row_max: tl.tensor, tile_max: tl.tensor, score: tl.tensor) ->
     shift = finite_or_zero(new_max)
     drop = tl.minimum(row_max - shift, 0.0)  # or an infinite maximum would turn a sum of 0 into NaN
     return new_max, tl.exp2(drop * LOG2_E), tl.exp2((score - shift) * LOG2_E)
+
+
+@triton.jit
+def rescaling(maxima: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """The factors that bring sums of exponentials in line with the greatest of their maxima."""
+    return online_softmax(maxima, row_max, maxima)[1]
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from ..._kdsl_device.language.scan import running
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
 UNDER_A_HALF = tl.constexpr(0.5 - 2.0**-25)  # adding it and truncating rounds every float, where 0.5 would not
+PROBES = tl.constexpr(32)  # of a search, which one warp adds up with no barrier
 THREADS_SPAN = tl.constexpr(1024)  # the elements of a row that eight warps cover before the layout repeats
 
 
@@ -256,26 +257,50 @@ def nth_set_bit(bits: tl.tensor, n: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def merged_place(
-    key: tl.tensor,
-    pointers: tl.tensor,
-    mask: tl.tensor,
-    at: tl.tensor,
+def _merge_path(left: tl.tensor, lefts: tl.tensor, right: tl.tensor, rights: tl.tensor, taken: tl.tensor) -> tl.tensor:
+    """How many of the `taken` greatest keys of two runs are in the left one. Each step has a probe for each lane."""
+    low, high = tl.maximum(taken - rights, tl.minimum(taken, 0)), tl.minimum(taken, lefts)
+    while low < high:
+        step = tl.cdiv(high - low, PROBES)
+        probe = low + tl.arange(0, PROBES) * step + (step - 1)
+        is_taken = tl.load(left + probe, probe < high) >= tl.load(right + (taken - 1 - probe), probe < high)
+        low += tl.sum((is_taken & (probe < high)).to(low.dtype)) * step
+        high = tl.minimum(low + step - 1, high)
+    return low
+
+
+@triton.jit
+def merged_key(
+    row: tl.tensor,
+    start: tl.tensor,
+    lanes: tl.tensor,
+    middle: tl.tensor,
+    run: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    run_bits: tl.tensor,
 ) -> tl.tensor:
-    """Where a key goes when its run is merged with its neighbour, by a binary search of that. It is stable.
+    """A tile of the row, once the falling runs on each side of `middle` are merged. Only keys in `first..end` move."""
+    TILE: tl.constexpr = lanes.numel
+    NONE: tl.constexpr = lowest(row.dtype.element_ty)
+    start, middle, first, end = _scalar(start), _scalar(middle), _scalar(first), _scalar(end)
+    lefts, rights = tl.minimum(middle - first, run), tl.minimum(end - middle, run)
+    taken = start - middle + lefts  # negative in the tile where the keys that move begin
+    if (lefts > 0) & (rights > 0) & (taken > -TILE) & (start - middle < rights):
+        right, lane = _scalar(row) + middle, tl.arange(0, TILE)
+        from_left = _merge_path(right - lefts, lefts, right, rights, taken)
+        at, back = from_left + lane, taken - from_left + (TILE - 1 - lane)
+        falling = tl.load(right - lefts + at, (at >= 0) & (at < lefts), NONE)
+        falling = tl.where(at < 0, highest(row.dtype.element_ty), falling)
+        bitonic = tl.maximum(falling, tl.load(right + back, back < rights, NONE))
+        stays = (taken + lane < 0) | (start - middle + lane >= rights)
+        merged = _merge_runs(bitonic[None, :], TILE, 0).reshape(TILE)
+        keys = tl.where(stays, tl.load(_scalar(row) + start + lane, stays), merged)
+    else:
+        keys = tl.load(_scalar(row) + start + tl.arange(0, TILE))
+    return keys.reshape(lanes.shape)
 
-    Only the keys in `first..end` count, so a tile whose keys have no neighbours there makes no search.
-    """
-    row, run = pointers - at, tl.full((), 1, at.dtype) << run_bits
-    is_second, other = (at & run) != 0, (at & -run) ^ run
-    start = tl.maximum(other, first)
-    rivals = tl.where(mask, tl.minimum(other + (run - 1), end - 1) - start + 1, 0)
-    ahead = tl.zeros(pointers.shape, at.dtype)
-    for step in range(tl.where(any(rivals > 0), run_bits + 1, 0)):
-        probe = ahead + (run >> step)
-        rival = tl.load(row + start + probe - 1, probe <= rivals)
-        ahead = tl.where((probe <= rivals) & ((rival > key) | ((rival == key) & is_second)), probe, ahead)
-    return at + ahead - tl.where(is_second, tl.maximum(rivals, 0), 0)
+
+@triton.jit
+def _scalar(x: tl.tensor) -> tl.tensor:
+    """Of a tile that has one element."""
+    return x.item() if len(x.shape) else x
